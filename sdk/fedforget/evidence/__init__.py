@@ -1,0 +1,1 @@
+"""Signing and offline verification. Nothing here needs torch or a server."""

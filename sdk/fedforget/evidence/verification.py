@@ -1,0 +1,133 @@
+"""`fedforget verify`: check a report, a receipt, a log export or a bundle, offline."""
+
+import json
+import zipfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from securesystemslib.signer import Key
+
+from fedforget.errors import VerificationError
+from fedforget.evidence import chain, statements
+from fedforget.evidence.digests import commitment, file_sha256
+from fedforget.evidence.statements import Statement
+
+REPORT_FILE, RECEIPT_FILE, LOG_FILE = "report.json", "receipt.json", "audit-log.jsonl"
+KINDS = {
+    statements.REPORT: "report",
+    statements.RECEIPT: "purge receipt",
+    statements.LOG_HEAD: "log head",
+}
+
+
+@dataclass
+class Verified:
+    """That evidence is genuine does not mean that the model has forgotten: see `verdict`."""
+
+    checks: list[str] = field(default_factory=list)
+    verdict: str | None = None
+
+
+def verify_file(
+    path: Path,
+    key_file: Path,
+    *,
+    checkpoint: Path | None = None,
+    kept: Sequence[Path] = (),
+    scope: Path | None = None,
+) -> Verified:
+    """`kept` are signed heads, reports or receipts from earlier, which the log must agree with."""
+    keys, verified = statements.public_keys(key_file.read_bytes()), Verified()
+    anchors = [_anchor(_statement(earlier.read_bytes(), keys)) for earlier in kept]
+    signed: list[Statement] = []
+    events = None
+    if zipfile.is_zipfile(path):
+        signed, events = _verify_bundle(path, keys, anchors)
+    elif _is_log(path):
+        with path.open("rb") as lines:
+            events = chain.verify_export(lines, keys, anchors)
+    else:
+        signed = [_statement(path.read_bytes(), keys)]
+    for statement in signed:
+        verified.checks.append(f"The {KINDS[statement.predicate_type]} is signed by this key.")
+        verified.verdict = statement.predicate.get("verdict", verified.verdict)
+    if events is not None:
+        verified.checks.append(f"The log's {events} events are whole, in order and signed.")
+    if kept:
+        if events is None:
+            raise VerificationError("--kept is for checking a log export or a bundle.")
+        verified.checks.append(f"The log agrees with the {len(kept)} head(s) kept from earlier.")
+    if checkpoint or scope:
+        if not signed or signed[0].predicate_type == statements.LOG_HEAD:
+            raise VerificationError(
+                "A checkpoint or a scope is checked against a report, not a log."
+            )
+        verified.checks += _check_subject(signed[0], checkpoint, scope)
+    return verified
+
+
+def _json(content: bytes) -> Any:
+    try:
+        return json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise VerificationError(f"This was edited or cut off: it is not JSON ({error}).") from error
+
+
+def _statement(content: bytes, keys: Sequence[Key]) -> Statement:
+    statement = statements.verify(_json(content), keys)
+    if statement.predicate_type not in KINDS:
+        raise VerificationError(f"This version does not know {statement.predicate_type}.")
+    return statement
+
+
+def _is_log(path: Path) -> bool:
+    with path.open("rb") as file:
+        first_line = file.readline()
+    if first_line.startswith(b"seq,"):
+        raise VerificationError("A CSV export is for reading. Verify the JSON Lines export.")
+    return path.suffix.lower() == ".jsonl" or b'"previous"' in first_line
+
+
+def _anchor(statement: Statement) -> tuple[int, str]:
+    if statement.predicate_type == statements.LOG_HEAD:
+        return statement.predicate["seq"], statement.subject_sha256
+    return statement.predicate["log"]["seq"], statement.predicate["log"]["hash"]
+
+
+def _verify_bundle(
+    path: Path, keys: Sequence[Key], anchors: list[tuple[int, str]]
+) -> tuple[list[Statement], int]:
+    try:
+        with zipfile.ZipFile(path) as bundle:
+            names = [REPORT_FILE, *{RECEIPT_FILE}.intersection(bundle.namelist())]
+            signed = [_statement(bundle.read(name), keys) for name in names]
+            kinds = [statement.predicate_type for statement in signed]
+            requests = {statement.predicate.get("request") for statement in signed}
+            if kinds != [statements.REPORT, statements.RECEIPT][: len(kinds)] or len(requests) > 1:
+                raise VerificationError("The bundle's report and receipt are not of one request.")
+            with bundle.open(LOG_FILE) as lines:
+                return signed, chain.verify_export(lines, keys, [*anchors, *map(_anchor, signed)])
+    except (KeyError, zipfile.BadZipFile) as error:
+        raise VerificationError(f"This is not a whole evidence bundle: {error}") from error
+
+
+def _check_subject(statement: Statement, checkpoint: Path | None, scope: Path | None) -> list[str]:
+    checks = []
+    if checkpoint:
+        if (actual := file_sha256(checkpoint)) != statement.subject_sha256:
+            raise VerificationError(
+                f"Wrong checkpoint: {checkpoint} has SHA-256 {actual}, "
+                f"but the one that was signed for has {statement.subject_sha256}."
+            )
+        checks.append("The checkpoint is the one that was signed for.")
+    if scope:
+        opening, claims = _json(scope.read_bytes()), statement.predicate
+        promised = claims.get("scope_commitment") or claims["scope"]["commitment"]
+        if not isinstance(opening, dict) or promised != commitment(
+            opening.get("value"), opening.get("salt", "")
+        ):
+            raise VerificationError(f"Wrong scope: {scope} is not what was asked to be forgotten.")
+        checks.append("The scope is the one that was asked to be forgotten.")
+    return checks

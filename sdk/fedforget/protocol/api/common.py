@@ -1,0 +1,47 @@
+"""Names, pages and problems."""
+
+from typing import Annotated, Generic, TypeVar
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+Item = TypeVar("Item")
+
+LARGEST_INTEGER = 2**31 - 1
+TENSORS = "application/octet-stream"
+
+
+def _usable_in_a_path(name: str) -> str:
+    if "/" in name or name in {".", ".."} or not name.isprintable() or name != name.strip():
+        raise ValueError(
+            f'{name!r} cannot be a name: use no "/", no control characters, '
+            "and no space at either end"
+        )
+    return name
+
+
+Name = Annotated[str, Field(min_length=1, max_length=128), AfterValidator(_usable_in_a_path)]
+ModelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$")]
+Id = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
+Text = Annotated[str, Field(min_length=1, max_length=4000, pattern=r"^[^\x00]*$")]
+
+
+class In(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class Out(BaseModel):
+    model_config = ConfigDict(from_attributes=True)
+
+
+class Page(Out, Generic[Item]):
+    items: list[Item]
+    next_cursor: str | None = Field(description="Pass as `cursor` for more; null at the end.")
+
+
+class Problem(Out):
+    """RFC 9457 problem details."""
+
+    type: str
+    title: str
+    status: int
+    detail: str

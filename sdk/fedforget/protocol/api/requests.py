@@ -1,0 +1,193 @@
+"""Unlearn requests, their jobs, and the steps that finish an erasure."""
+
+from datetime import date, datetime
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, StrictInt, TypeAdapter, ValidationInfo, field_validator, model_validator
+
+from fedforget.protocol.api.common import In, ModelName, Name, Out, Text
+from fedforget.protocol.findings import Verdict
+from fedforget.protocol.parameters import PARAMETERS, Method, Parameters
+
+MOST_IDS = 250_000
+
+State = Literal["queued", "running", "waiting", "succeeded", "failed", "cancelled"]
+FINISHED: tuple[State, ...] = ("succeeded", "failed", "cancelled")
+Granularity = Literal["client", "instance", "class"]
+Ground = Literal[
+    "no-longer-necessary",
+    "consent-withdrawn",
+    "objection",
+    "unlawful-processing",
+    "legal-obligation",
+    "child",
+    "contract-ended",
+    "other",
+]
+RecordId = Annotated[str, Field(min_length=1, max_length=256, pattern=r"^[^\x00]*$")]
+Day = Annotated[date, Field(ge=date(2000, 1, 1))]
+
+SCOPE_FIELDS: dict[Granularity, set[str]] = {
+    "client": {"clients"},
+    "instance": {"client", "ids"},
+    "class": {"classes"},
+}
+PARAMETER_ADAPTERS: dict[Method, TypeAdapter[Parameters]] = {
+    method: TypeAdapter(kind) for method, kind in PARAMETERS.items()
+}
+
+
+class UnlearnRequestIn(In):
+    model: ModelName
+    granularity: Granularity
+    clients: list[Name] | None = Field(None, min_length=1, max_length=10_000)
+    client: Name | None = None
+    ids: list[RecordId | StrictInt] | None = Field(None, min_length=1, max_length=MOST_IDS)
+    classes: list[Name | StrictInt] | None = Field(
+        None, min_length=1, max_length=10_000, description="Names or indices."
+    )
+    method: Method = "auto"
+    parameters: Parameters | None = Field(None, validate_default=True)
+    reason: Text | None = None
+    reference: Name | None = Field(None, description="The case number in your own records.")
+    ground: Ground | None = Field(None, description="GDPR Art. 17(1), or another ground.")
+    received_on: Day | None = Field(None, description="Default: today (UTC).")
+    hold_training: bool = Field(False, description="Refuse rounds until promoted or cancelled.")
+    promote_on_pass: bool = False
+    set_aside_rounds: bool = Field(
+        False, description="Let `promote_on_pass` set aside rounds recorded since the job began."
+    )
+    dry_run: bool = Field(False, description="Answer with a preflight, and store nothing.")
+
+    @field_validator("parameters", mode="before")
+    @classmethod
+    def _typed_by_method(cls, value: Any, info: ValidationInfo) -> Parameters | None:
+        if "method" not in info.data:
+            return None
+        return PARAMETER_ADAPTERS[info.data["method"]].validate_python(value or {})
+
+    @model_validator(mode="after")
+    def _scope_fits_granularity(self) -> Self:
+        given = {name for name in ("clients", "client", "ids", "classes") if getattr(self, name)}
+        wanted = SCOPE_FIELDS[self.granularity]
+        if given != wanted:
+            raise ValueError(
+                f'granularity "{self.granularity}" takes {" and ".join(sorted(wanted))}, '
+                f"but got {' and '.join(sorted(given)) or 'nothing to forget'}"
+            )
+        return self
+
+
+class Progress(Out):
+    state: State = Field(description="Whether the job ran. It says nothing of forgetting.")
+    progress: float = Field(ge=0, le=1)
+    stage: str | None
+    waiting_for: list[str] = Field(description="Remote sites that have work to hand in.")
+    verdict: Verdict | None = Field(description="What the evidence shows.")
+    summary: str | None = Field(description="The verdict's reasons, in words.")
+    error: str | None
+    checkpoint_id: str | None
+
+
+class JobOut(Progress):
+    id: str
+    request_id: str
+    tries: int
+    input_checkpoint_id: str | None
+    created_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+
+
+class UnlearnRequestOut(Progress):
+    id: str
+    job_id: str
+    model: str
+    granularity: Granularity
+    clients: list[str] | None
+    client: str | None
+    id_count: int | None
+    classes: list[str] | None
+    method: Method
+    parameters: dict[str, Any]
+    reason: str | None
+    reference: str | None
+    ground: Ground | None
+    received_on: date
+    due_on: date
+    extension_reason: str | None
+    legal_hold: bool
+    hold_training: bool
+    created_at: datetime
+    promoted_at: datetime | None
+    purged_at: datetime | None
+
+
+class MethodOption(Out):
+    method: Method
+    available: bool
+    missing: list[str]
+    rounds_of_compute: float | None = Field(description="Rough cost, in training rounds.")
+    seconds: float | None = Field(description="Rough time, with the audit.")
+
+
+class Preflight(Out):
+    methods: list[MethodOption]
+    audit_missing: list[str] = Field(description="What keeps the verdict from being conclusive.")
+
+
+class ActionIn(In):
+    dry_run: bool = False
+
+
+class PromoteIn(ActionIn):
+    override_reason: Text | None = Field(None, description="Needed unless the verdict is passed.")
+    set_aside_rounds: bool = Field(False, description="Needed if training has gone on meanwhile.")
+
+
+class Promotion(Out):
+    dry_run: bool
+    checkpoint_id: str
+    requests: list[str] = Field(description="All the requests that this carries out.")
+    rounds_set_aside: int
+
+
+class StoredItems(Out):
+    kind: str
+    count: int
+    bytes: int
+
+
+class Remainder(Out):
+    what: str
+    why: str
+
+
+class Recipient(Out):
+    actor: str
+    checkpoint_id: str
+    last_at: datetime
+
+
+class Purge(Out):
+    dry_run: bool
+    destroyed: list[StoredItems]
+    remains: list[Remainder]
+    recipients: list[Recipient] = Field(description="Who downloaded an affected checkpoint.")
+
+
+class ExtensionIn(In):
+    months: Literal[1, 2] = Field(description="In all, beyond the first month.")
+    reason: Text
+
+
+class LegalHoldIn(In):
+    held: bool
+    reason: Text
+
+
+class ScopeOpening(Out):
+    """The SHA-256 of this, in RFC 8785 form, is the commitment in the report."""
+
+    salt: str
+    value: dict[str, Any]

@@ -1,0 +1,33 @@
+"""What passes between the coordinator and a site's agent."""
+
+from pydantic import Field
+
+from fedforget.protocol.api.common import In, Out, Text
+from fedforget.protocol.orders import Order, Summary
+from fedforget.protocol.scope import Selection
+from fedforget.protocol.spec import ModelSpec
+
+
+class Enrolment(Out):
+    model: str
+    client: str
+    spec: ModelSpec
+    id_key: str = Field(description="The HMAC key under which record ids are named.")
+    exclusions: Selection = Field(description="What this site must keep out of training.")
+    exclusions_digest: str
+
+
+class AcknowledgementIn(In):
+    exclusions_digest: str = Field(pattern="^[0-9a-f]{64}$")
+
+
+class Work(Out):
+    id: str
+    job_id: str
+    order: Order = Field(discriminator="op")
+    inputs: dict[str, str] = Field(description="The SHA-256 of each file of tensors, by name.")
+
+
+class ReplyIn(In):
+    summary: Summary | None = None
+    error: Text | None = None

@@ -1,0 +1,83 @@
+"""What an audit found, as a signed report states it. Rates are fractions, from 0 to 1."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from fedforget.protocol.fields import Strict
+
+Verdict = Literal["passed", "failed", "inconclusive"]
+Outcome = Literal["cleared", "remains", "unclear", "no-signal", "reported"]
+
+
+@dataclass(frozen=True)
+class Estimate(Strict):
+    """A value with its 95% interval, and the number of records behind it."""
+
+    value: float
+    low: float
+    high: float
+    count: int
+
+
+# By model: "original", "result", "relapsed" (the result after more training) and "reference".
+ByModel = dict[str, Estimate]
+
+
+@dataclass(frozen=True)
+class Rule:
+    found_above: float  # the data is found if the whole interval lies above this
+    clear_below: float  # a model is clear if the whole interval lies below this,
+    clear_value: float  # and the value itself is at most this
+
+
+@dataclass(frozen=True)
+class Check:
+    """One test of one subject: a client's records, a class, or a probe set."""
+
+    test: str
+    subject_kind: Literal["client", "class", "probe"]
+    subject: str
+    scores: ByModel
+    outcome: Outcome
+    rule: Rule | None = None
+
+
+@dataclass(frozen=True)
+class Utility:
+    measured_on: Literal["hold-out", "retained records"]
+    drop: Estimate
+    tolerance: float
+    outcome: Literal["kept", "damaged", "unclear"]
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    test: ByModel = field(default_factory=dict)
+    retained: ByModel = field(default_factory=dict)
+    forgotten: ByModel = field(default_factory=dict)
+    test_by_class: dict[str, ByModel] = field(default_factory=dict)
+    retained_by_client: dict[str, ByModel] = field(default_factory=dict)
+    forgotten_by_client: dict[str, ByModel] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class NotRun:
+    test: str
+    why: str
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    flops: int
+    exchanges: int  # rounds of communication with sites
+
+
+@dataclass(frozen=True)
+class Findings:
+    verdict: Verdict
+    reasons: list[str]
+    utility: Utility | None
+    checks: list[Check]
+    accuracy: Accuracy
+    not_run: list[NotRun]

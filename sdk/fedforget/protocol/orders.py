@@ -1,0 +1,102 @@
+"""The few things that a site can be asked to do, and all that it says in return.
+
+Weights travel beside an order, under the names that its docstring gives. `exclude` is what the site
+must not train on; `forget` is the part of that which this job is about.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from fedforget.protocol.fields import Strict
+from fedforget.protocol.findings import ByModel
+from fedforget.protocol.scope import Selection
+from fedforget.protocol.spec import Training
+
+GeneratorNorm = Literal["group", "batch"]
+
+FEWEST_SCORED = 10  # a site withholds any score over fewer records
+
+
+@dataclass(frozen=True, kw_only=True)
+class Count(Strict):
+    op: Literal["count"] = "count"
+    exclude: Selection
+    forget: Selection
+
+
+@dataclass(frozen=True, kw_only=True)
+class Train(Strict):
+    """Train `model` as in an ordinary round, on a `share` of the retained records."""
+
+    op: Literal["train"] = "train"
+    exclude: Selection
+    training: Training
+    seed: int
+    share: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainHead(Strict):
+    """Train `head` on the frozen backbone of `model`. Features are kept under `features_key`."""
+
+    op: Literal["train-head"] = "train-head"
+    exclude: Selection
+    training: Training
+    seed: int
+    features_key: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ascend(Strict):
+    """Push `model` away from the records to forget, protecting what `generator` makes."""
+
+    op: Literal["ascend"] = "ascend"
+    exclude: Selection
+    forget: Selection
+    seed: int
+    generator_norm: GeneratorNorm
+    project: bool
+    protect_retained: bool
+    loss: Literal["margin", "cross-entropy"]
+    steps: int | None
+    step_size: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreRetained(Strict):
+    """The accuracy of each model sent, on up to `most` retained records."""
+
+    op: Literal["score-retained"] = "score-retained"
+    exclude: Selection
+    most: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreForgotten(Strict):
+    """The accuracy of each model sent; and, with `calibration`, its membership tests."""
+
+    op: Literal["score-forgotten"] = "score-forgotten"
+    forget: Selection
+    most: int
+
+
+Order = Count | Train | TrainHead | Ascend | ScoreRetained | ScoreForgotten
+
+
+@dataclass(frozen=True)
+class Census(Strict):
+    retained_by_class: list[int]
+    forgotten_by_class: list[int]
+    unknown_records: list[str]
+    # By channel, over retained records. Empty where those are few.
+    input_mean: list[float]
+    input_deviation: list[float]
+
+
+@dataclass(frozen=True)
+class Summary(Strict):
+    flops: int = 0
+    examples: int = 0
+    steps: int = 0
+    census: Census | None = None
+    scores: dict[str, ByModel] = field(default_factory=dict)
