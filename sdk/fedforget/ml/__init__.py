@@ -1,0 +1,1 @@
+"""The mathematics: methods, the audit and what sites compute. No HTTP and no database."""

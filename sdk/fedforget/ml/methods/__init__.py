@@ -1,0 +1,1 @@
+"""One file a method. Each takes a `Job` and its parameters, and returns an `Outcome`."""

@@ -1,0 +1,110 @@
+"""ConDa: dampen the weights that the leaving clients moved far more than the others did."""
+
+import bisect
+import math
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from fedforget.errors import FedforgetError
+from fedforget.ml import statistics
+from fedforget.ml.job import History, Job, Outcome
+from fedforget.ml.methods.recovery import recover
+from fedforget.ml.records import Records
+from fedforget.ml.weights import Weights, flatten, with_vector
+from fedforget.protocol.parameters import CondaParameters
+
+# Shares of the weights to try, from 0.01% to 20%.
+SHARES = tuple(0.2 * 0.9**step for step in reversed(range(73)))
+ACCURACY_BUDGET = 0.01
+FEWEST_TUNING_RECORDS, MOST_TUNING_RECORDS = 30, 3000
+BLIND_SHARE, BLIND_NORM_SHARE = 0.03, 0.08
+RATIOS_SAMPLED = 2**20
+
+
+def contribution_ratio(history: History) -> Tensor:
+    """Eq. 7's ratio, of mean absolute updates. Small where the leavers did most of the moving.
+
+    The means are over updates, not clients, so a client is not hidden by the rounds it sat out.
+    """
+    ratio = history.everyone / history.leavers
+    ratio *= history.leaver_updates / history.everyone_updates
+    return ratio.nan_to_num_(nan=math.inf, posinf=math.inf)
+
+
+def dampen(
+    vector: Tensor, ratio: Tensor, alpha: float, dampening: float, upper_bound: float
+) -> Tensor:
+    """Eq. 8-10, except that a weight that is not chosen stays as it is."""
+    factor = (dampening * ratio).clamp_(max=upper_bound)
+    return factor.masked_fill_(ratio >= alpha, 1).mul_(vector)
+
+
+def conda(job: Job, parameters: CondaParameters) -> Outcome:
+    if job.history is None:
+        raise FedforgetError("ConDa needs the recorded history of the clients to forget.")
+    job.report("dampening", 0)
+    names = job.network.parameter_names
+    vector, ratio = flatten(job.original, names), contribution_ratio(job.history())
+
+    def dampened(alpha: float) -> Weights:
+        edited = dampen(vector, ratio, alpha, parameters.dampening, parameters.upper_bound)
+        return with_vector(job.original, names, edited)
+
+    if parameters.alpha is not None:
+        alpha, why = parameters.alpha, "given"
+    elif job.holdout is not None and len(job.holdout) >= FEWEST_TUNING_RECORDS:
+        is_safe = _keeps_accuracy(job, job.holdout[:MOST_TUNING_RECORDS], dampened)
+        alpha = _largest(_cut_offs(ratio, SHARES), is_safe)
+        why = f"the largest that costs at most {ACCURACY_BUDGET:.1%} of accuracy on the hold-out"
+    else:
+        shares = tuple(share for share in SHARES if share <= BLIND_SHARE)
+        alpha = _largest(_cut_offs(ratio, shares), _moves_little(job, dampened))
+        why = "no hold-out to choose on, so a cautious fixed rule"
+    weights = dampened(alpha)
+    share = float((ratio < alpha).sum()) / len(ratio)
+    steps = [{"step": "conda", "alpha": alpha, "why": why, "share_of_weights": share}]
+    if parameters.recovery_rounds:
+        weights = recover(job, weights, parameters.recovery_rounds)
+        steps.append({"step": "recovery", "rounds": parameters.recovery_rounds})
+    return Outcome(weights, steps)
+
+
+def _cut_offs(ratio: Tensor, shares: tuple[float, ...]) -> list[float]:
+    """For each share, an α just above that many of the ratios. An even sample stands for all."""
+    stride = len(ratio) // RATIOS_SAMPLED | 1
+    ordered = ratio[::stride].sort().values
+    chosen = ordered[[int(share * len(ordered)) for share in shares]]
+    above = chosen[chosen.isfinite()].nextafter(torch.tensor(math.inf, device=ratio.device))
+    return [0.0, *above.unique().tolist()]
+
+
+def _largest(alphas: list[float], is_safe: Callable[[float], bool]) -> float:
+    """The first α changes nothing, so it is always safe."""
+    return alphas[bisect.bisect_left(alphas, True, lo=1, key=lambda alpha: not is_safe(alpha)) - 1]
+
+
+def _keeps_accuracy(
+    job: Job, holdout: Records, dampened: Callable[[float], Weights]
+) -> Callable[[float], bool]:
+    tuning = holdout[~holdout.has_label(job.federation.exclude.classes)]
+
+    @cache
+    def right(alpha: float) -> int:
+        logits = job.network.logits(dampened(alpha), tuning)
+        return int(statistics.is_right(logits, tuning.labels).sum())
+
+    return lambda alpha: right(0.0) - right(alpha) <= ACCURACY_BUDGET * len(tuning)
+
+
+def _moves_little(job: Job, dampened: Callable[[float], Weights]) -> Callable[[float], bool]:
+    names = job.network.parameter_names
+
+    def is_safe(alpha: float) -> bool:
+        edited = dampened(alpha)
+        moved = [(edited[n] - job.original[n]).norm() / job.original[n].norm() for n in names]
+        return float(torch.stack(moved).nan_to_num(0).square().mean().sqrt()) <= BLIND_NORM_SHARE
+
+    return is_safe

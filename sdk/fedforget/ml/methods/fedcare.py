@@ -1,0 +1,153 @@
+"""FedCARE: ascent where the data is, then a recovery that resists relearning."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from fedforget.errors import FedforgetError
+from fedforget.ml.federation import over_all
+from fedforget.ml.generator import train_generator
+from fedforget.ml.job import Job, Meter, Outcome
+from fedforget.ml.methods.recovery import recover
+from fedforget.ml.network import Network, derive_seed
+from fedforget.ml.sites.base import Inputs
+from fedforget.ml.weights import Weights, flatten, with_vector
+from fedforget.protocol import orders
+from fedforget.protocol.orders import GeneratorNorm
+from fedforget.protocol.parameters import FedcareParameters
+from fedforget.protocol.scope import Selection
+
+DEPTHS = (1.0, 0.75, 0.5, 0.3, 0.15)  # shares of the ascent to keep, tried deepest first
+ACCURACY_BUDGET = 0.0075
+RECORDS_CHECKED = 3000
+BLANK_OUTPUT_GAP = 30.0  # so far down that later training sends it no gradient
+
+Steps = list[dict[str, Any]]
+
+
+def fedcare(job: Job, parameters: FedcareParameters) -> Outcome:
+    steps: Steps = []
+    job.federation.check_quorum()
+    norm: GeneratorNorm = "batch" if parameters.ablation == "M1" else "group"
+    generator = _generator(job, norm, parameters.generator_steps, steps)
+    ascended = job.original
+    for client, forget in _targets(job):
+        job.report("ascending", 0)
+        inputs = {"model": ascended, **generator}
+        ascended = _ascend(job, parameters, norm, client, forget, inputs, steps)
+    return Outcome(_deepest_that_recovers(job, parameters, ascended, steps), steps)
+
+
+def _generator(job: Job, norm: GeneratorNorm, training_steps: int, steps: Steps) -> Inputs:
+    if job.network.spec.input_dtype != "float32":
+        steps.append({"step": "generator", "why": "left out: token ids cannot be generated"})
+        return {}
+
+    def train() -> Weights:
+        job.report("training the generator", 0)
+        return train_generator(job.network, job.original, norm, _input_scale(job), training_steps)
+
+    meter = Meter(job.federation)
+    weights = job.kept("generator", f"{norm}-{training_steps}", train)
+    cost = meter.read()
+    steps.append({"step": "generator", "reused": cost.flops == 0, "cost": asdict(cost)})
+    return {"generator": weights}
+
+
+def _input_scale(job: Job) -> tuple[list[float], list[float]]:
+    """The mean and deviation of each channel, over the sites that have enough records to say."""
+    told = [census for census in job.federation.census.values() if census.input_mean]
+    if not told:
+        channels = job.network.spec.input_shape[0]
+        return [0.0] * channels, [1.0] * channels
+    means = torch.tensor([census.input_mean for census in told])
+    within = torch.tensor([census.input_deviation for census in told]).square().mean(0)
+    return means.mean(0).tolist(), (within + means.var(0, correction=0)).sqrt().tolist()
+
+
+def _targets(job: Job) -> Iterator[tuple[str, Selection]]:
+    """Who ascends on what. For a class, that is the site with the most of it (section 3.4)."""
+    forget, census = job.federation.forget, job.federation.census
+    classes_at: dict[str, set[int]] = {name: set() for name in forget.named_clients}
+    for label in forget.classes:
+        held = {name: counts.forgotten_by_class[label] for name, counts in census.items()}
+        if any(held.values()):
+            classes_at.setdefault(max(held, key=held.__getitem__), set()).add(label)
+    for name, classes in sorted(classes_at.items()):
+        named = forget.at(name)
+        yield name, Selection(named.everything, named.records, frozenset(classes))
+
+
+def _ascend(
+    job: Job,
+    parameters: FedcareParameters,
+    norm: GeneratorNorm,
+    client: str,
+    forget: Selection,
+    inputs: Inputs,
+    steps: Steps,
+) -> Weights:
+    order = orders.Ascend(
+        exclude=job.federation.exclude.at(client),
+        forget=forget,
+        seed=derive_seed(job.seed, "ascent", client),
+        generator_norm=norm,
+        project=parameters.ablation != "M2",
+        protect_retained=parameters.reference == "mixed",
+        loss=parameters.loss,
+        steps=parameters.steps,
+        step_size=parameters.step_size,
+    )
+    reply = dict(job.federation.ask([client], lambda _: order, inputs)).get(client)
+    if reply is None:
+        raise FedforgetError(
+            f'FedCARE has to run where the data is, and client "{client}" did not answer. '
+            "Start its agent and retry, or use another method."
+        )
+    steps.append({"step": "ascent", "client": client, "steps": reply.summary.steps})
+    return reply.weights
+
+
+def _deepest_that_recovers(
+    job: Job, parameters: FedcareParameters, ascended: Weights, steps: Steps
+) -> Weights:
+    """Ascent that went too far cannot be recovered from, so step back until it can."""
+    federation, names = job.federation, job.network.parameter_names
+    start, end = flatten(job.original, names), flatten(ascended, names)
+    depths = DEPTHS if parameters.steps is None else DEPTHS[:1]
+
+    def accuracy(weights: Weights) -> float:
+        scores = over_all(federation.retained_accuracy({"model": weights}, RECORDS_CHECKED))
+        return scores["model"].value if scores else 0
+
+    floor = accuracy(job.original) - ACCURACY_BUDGET if len(depths) > 1 else 0
+    for depth in depths:
+        weights = recover(
+            job,
+            with_vector(job.original, names, start.lerp(end, depth)),
+            parameters.recovery_rounds,
+            freeze=parameters.ablation not in {"M3", "M4"},
+            filter_rollback=parameters.ablation not in {"M3", "M5"},
+        )
+        if parameters.reset_output:
+            weights = blank_outputs(job.network, weights, federation.exclude.classes)
+        if depth == depths[-1] or accuracy(weights) >= floor:
+            break
+    steps.append({"step": "recovery", "rounds": parameters.recovery_rounds, "ascent_kept": depth})
+    return weights
+
+
+def blank_outputs(network: Network, weights: Weights, classes: frozenset[int]) -> Weights:
+    """Make each class's output the mean of the others', less a constant: it then says nothing.
+
+    Ascent only lowers an output, which goes on ranking its class's inputs first.
+    """
+    gone = torch.tensor([label in classes for label in range(network.spec.num_classes)])
+    blanked = dict(weights)
+    for name in network.head_parameter_names if classes else ():
+        if weights[name].shape[:1] == gone.shape:
+            rows = blanked[name] = weights[name].clone()
+            rows[gone] = rows[~gone].mean(0) - (BLANK_OUTPUT_GAP if rows.ndim == 1 else 0)
+    return blanked

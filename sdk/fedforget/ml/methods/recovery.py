@@ -1,0 +1,46 @@
+"""FedCARE's recovery (section 3.3): train only the head, and never back toward the original."""
+
+from fedforget.ml.job import Job
+from fedforget.ml.network import derive_seed
+from fedforget.ml.projection import without_conflict
+from fedforget.ml.weights import Weights, flatten, with_vector
+from fedforget.protocol import orders
+
+
+def recover(
+    job: Job, unlearned: Weights, rounds: int, *, freeze: bool = True, filter_rollback: bool = True
+) -> Weights:
+    federation, network = job.federation, job.network
+    names = network.head_parameter_names if freeze else network.parameter_names
+    if not names:  # the whole head is tied to the backbone
+        return unlearned
+    rollback = flatten(job.original, names) - flatten(unlearned, names)  # Eq. 18
+    # Each backbone is new, and so is the count of exchanges: sites cannot reuse stale features.
+    features_key = f"backbone-{federation.exchanges}"
+
+    def train_head(weights: Weights, seed: int) -> Weights:
+        def order(name: str) -> orders.Order:
+            return orders.TrainHead(
+                exclude=federation.exclude.at(name),
+                training=network.spec.training,
+                seed=derive_seed(seed, name),
+                features_key=features_key,
+            )
+
+        inputs = {"model": unlearned, "head": {name: weights[name] for name in names}}
+        return weights | federation.average(federation.retained, order, inputs)
+
+    weights = unlearned
+    for done in range(rounds):
+        job.report("recovering", done / rounds)
+        seed = derive_seed(job.seed, "recovery", done)
+        like = federation.schedule[-1 - done % len(federation.schedule)]
+        trained = (
+            train_head(weights, seed) if freeze else federation.train_round(weights, like, seed)
+        )
+        start = flatten(weights, names)
+        step = flatten(trained, names) - start
+        if filter_rollback:
+            step = without_conflict(step, rollback)  # Eq. 19
+        weights = with_vector(trained, names, start + step)
+    return weights

@@ -1,0 +1,58 @@
+"""Training that gets further than FedAvg for the same compute, by talking more often.
+
+Most of what FedAvg spends on unlike clients is lost as they drift apart. Short rounds keep them
+together, and momentum at the server carries what their short runs cannot build up.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from fedforget.ml.federation import Federation
+from fedforget.ml.network import derive_seed
+from fedforget.ml.weights import Weights, flatten, with_vector
+from fedforget.protocol.spec import Training
+
+FEWEST_EXCHANGES = 24
+LONGEST_SHARE = 0.5
+SERVER_MOMENTUM = 0.7
+GAIN = 0.7
+MOST_SPEED_UP = 5
+WARM_UP_EXCHANGES = 3
+COOL_DOWN_SHARE = 0.4
+
+
+def momentum_reached(training: Training, steps: float) -> float:
+    """How far SGD moves in its first `steps`, as a share of the same steps at full speed."""
+    momentum = training.momentum if training.optimizer == "sgd" else 0
+    return 1 - momentum * (1 - float(momentum**steps)) / (steps * (1 - momentum))
+
+
+def train_in_short_rounds(
+    federation: Federation,
+    weights: Weights,
+    rounds_of_compute: float,
+    seed: int,
+    report: Callable[[float], None],
+) -> Weights:
+    training, names = federation.network.spec.training, federation.network.parameter_names
+    exchanges = max(FEWEST_EXCHANGES, round(rounds_of_compute / LONGEST_SHARE))
+    share = rounds_of_compute / exchanges
+    sizes = [sum(census.retained_by_class) for census in federation.census.values()]
+    typical_size = sum(size**2 for size in sizes) / max(sum(sizes), 1)
+    steps = max(1.0, typical_size * share / training.batch_size) * training.local_epochs
+    top_lr = training.lr * GAIN * min(1 / momentum_reached(training, steps), MOST_SPEED_UP)
+    velocity = flatten(weights, names) * 0
+    for done in range(exchanges):
+        report(done / exchanges)
+        ramp = min(
+            1, (done + 1) / WARM_UP_EXCHANGES, (exchanges - done) / (COOL_DOWN_SHARE * exchanges)
+        )
+        # Spread over the whole schedule, so that clients who came late or left early all count.
+        like = federation.schedule[derive_seed(seed, done) % len(federation.schedule)]
+        trained = federation.train_round(
+            weights, replace(like, lr=top_lr * ramp), derive_seed(seed, "round", done), share
+        )
+        reached = flatten(trained, names)
+        velocity = SERVER_MOMENTUM * velocity + reached - flatten(weights, names)
+        weights = with_vector(trained, names, reached + SERVER_MOMENTUM * velocity)  # Nesterov
+    return weights

@@ -1,0 +1,93 @@
+"""A made-up federation over real data, for the demo, the tests and the benchmarks."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedforget.ml import architectures
+from fedforget.ml.network import Network, derive_seed
+from fedforget.ml.records import Records, seeded
+from fedforget.ml.training import train_locally
+from fedforget.ml.weights import Weights, manifest_of, weighted_average
+from fedforget.protocol.spec import ModelSpec, Training
+
+FEWEST_RECORDS = 20
+TRIGGER_VALUE = 3.0  # standard deviations: inputs are standardised
+
+Updates = dict[str, tuple[Weights, int]]
+
+
+def spec_for(architecture: str, records: Records, training: Training) -> ModelSpec:
+    shape, classes = tuple(records[:1].inputs.shape[1:]), int(records.labels.max()) + 1
+    manifest = manifest_of(architectures.build(architecture, shape, classes))
+    return ModelSpec(architecture, shape, classes, manifest, training)
+
+
+def split_by_dirichlet(
+    records: Records, clients: int, concentration: float, seed: int
+) -> dict[str, Records]:
+    """Share out each class by a Dirichlet draw. A small concentration makes clients unalike."""
+    random = np.random.default_rng(seed)
+    labels = records.labels.numpy()
+    owner = np.empty(len(labels), dtype=np.int64)
+    for label in np.unique(labels):
+        shares = random.dirichlet(np.full(clients, concentration))
+        owner[labels == label] = random.choice(clients, (labels == label).sum(), p=shares)
+    # No client is left empty.
+    floor = random.permutation(len(labels))[: clients * FEWEST_RECORDS]
+    owner[floor] = np.arange(len(floor)) % clients
+    return {f"site-{i}": records[torch.from_numpy(owner == i)] for i in range(clients)}
+
+
+def with_trigger(inputs: Tensor) -> Tensor:
+    """A bright corner on an image, magenta if it has colour; three extreme features on a vector."""
+    marked = inputs.clone()
+    pattern = TRIGGER_VALUE * torch.tensor([1.0, -1.0, 1.0])[: inputs.shape[1]]
+    if inputs.ndim == 4:
+        side = max(2, inputs.shape[-1] // 7)
+        marked[:, :3, :side, :side] = pattern[:, None, None]
+    else:
+        marked[:, :3] = pattern
+    return marked
+
+
+@dataclass(frozen=True)
+class Backdoor:
+    """Knowledge that only one client can teach: a trigger means `label`."""
+
+    label: int
+
+    def plant(self, records: Records, share: float, seed: int) -> tuple[Records, list[int]]:
+        """The records with some of them poisoned, and those records' row numbers."""
+        others = (records.labels != self.label).nonzero().flatten()
+        order = torch.randperm(len(others), generator=seeded(seed))
+        rows = others[order[: round(share * len(records))]]
+        inputs, labels = records.inputs, records.labels.clone()
+        inputs[rows], labels[rows] = with_trigger(inputs[rows]), self.label
+        return Records.of(inputs, labels), sorted(rows.tolist())
+
+    def probe(self, unseen: Records) -> Records:
+        """Accuracy on these is the backdoor's success rate."""
+        others = unseen[unseen.labels != self.label]
+        return Records.of(with_trigger(others.inputs), torch.full_like(others.labels, self.label))
+
+
+def train_federation(
+    network: Network, start: Weights, clients: Mapping[str, Records], rounds: int, seed: int
+) -> Iterator[tuple[Updates, Weights]]:
+    """FedAvg as an operator runs it: each round's updates, and their average."""
+    weights, training = start, network.spec.training
+    for number in range(rounds):
+        updates = {
+            name: (
+                train_locally(network, weights, own, training, derive_seed(seed, number, name)),
+                len(own),
+            )
+            for name, own in clients.items()
+            if len(own)
+        }
+        weights = weighted_average(updates.values())
+        yield updates, weights

@@ -1,0 +1,1 @@
+"""A site holds one client's data, and does what an order says with it."""

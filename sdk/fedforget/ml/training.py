@@ -1,0 +1,51 @@
+"""One client's ordinary training."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from fedforget.ml.network import Network, global_seed
+from fedforget.ml.records import Records, seeded
+from fedforget.ml.weights import Weights
+from fedforget.protocol.spec import Training
+
+
+def make_optimizer(parameters: Iterable[Tensor], training: Training) -> torch.optim.Optimizer:
+    lr, decay = training.lr, training.weight_decay
+    if training.optimizer == "sgd":
+        return torch.optim.SGD(parameters, lr, training.momentum, weight_decay=decay, foreach=True)
+    adam = torch.optim.Adam if training.optimizer == "adam" else torch.optim.AdamW
+    return adam(parameters, lr, weight_decay=decay, foreach=True)
+
+
+def epochs(records: Records, training: Training, seed: int) -> Iterator[Records]:
+    generator = seeded(seed)
+    for _ in range(training.local_epochs):
+        yield from records.shuffled_batches(training.batch_size, generator)
+
+
+def descend(
+    forward: Callable[[Tensor], Tensor],
+    optimizer: torch.optim.Optimizer,
+    batches: Iterable[Records],
+) -> None:
+    for batch in batches:
+        optimizer.zero_grad()
+        logits = forward(batch.inputs)
+        nn.functional.cross_entropy(logits, batch.labels.to(logits.device)).backward()
+        optimizer.step()
+
+
+def train_locally(
+    network: Network,
+    weights: Mapping[str, Tensor],
+    records: Records,
+    training: Training,
+    seed: int,
+) -> Weights:
+    module = network.load(weights).train()
+    optimizer = make_optimizer(module.parameters(), training)
+    with global_seed(seed, network.device):
+        descend(network.forward, optimizer, epochs(records, training, seed))
+    return network.snapshot()

@@ -1,0 +1,87 @@
+"""State dicts: describing, saving and doing arithmetic on them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from fedforget.protocol.spec import Manifest, TensorSpec
+
+Weights = dict[str, Tensor]
+
+
+def manifest_of(module: nn.Module) -> Manifest:
+    first_name: dict[int, str] = {}
+    specs = []
+    for name, tensor in module.state_dict(keep_vars=True).items():
+        owner = first_name.setdefault(id(tensor), name)
+        is_float = tensor.is_floating_point()
+        is_trained = isinstance(tensor, nn.Parameter)
+        specs.append(
+            TensorSpec(
+                name=name,
+                shape=tuple(tensor.shape),
+                dtype=str(tensor.dtype).removeprefix("torch."),  # type: ignore[arg-type]
+                kind="counter" if not is_float else "parameter" if is_trained else "buffer",
+                tied_to=None if owner == name else owner,
+            )
+        )
+    return tuple(specs)
+
+
+def as_registered(weights: Mapping[str, Tensor], manifest: Manifest) -> Weights:
+    """The weights in the manifest's order and types, with tied names equal."""
+    return {
+        spec.name: weights[spec.tied_to or spec.name].to(getattr(torch, spec.dtype))
+        for spec in manifest
+    }
+
+
+def for_computing(weights: Mapping[str, Tensor], device: torch.device) -> Weights:
+    return {
+        name: tensor.to(device, torch.float32 if tensor.is_floating_point() else None)
+        for name, tensor in weights.items()
+    }
+
+
+def for_saving(weights: Mapping[str, Tensor]) -> Weights:
+    """Separate, contiguous CPU tensors: safetensors refuses tied and channels-last ones."""
+    seen: set[int] = set()
+    plain = {}
+    for name, tensor in weights.items():
+        on_cpu = tensor.detach().cpu().contiguous()
+        storage = on_cpu.untyped_storage().data_ptr()
+        plain[name] = on_cpu.clone() if storage in seen else on_cpu
+        seen.add(storage)
+    return plain
+
+
+def flatten(weights: Mapping[str, Tensor], names: Sequence[str]) -> Tensor:
+    return torch.cat([weights[name].reshape(-1) for name in names])
+
+
+def with_vector(weights: Mapping[str, Tensor], names: Sequence[str], vector: Tensor) -> Weights:
+    """A copy of `weights` whose named tensors come from `vector`: the inverse of `flatten`."""
+    pieces = vector.split([weights[name].numel() for name in names])
+    replaced = {n: piece.view(weights[n].shape) for n, piece in zip(names, pieces, strict=True)}
+    return {**weights, **replaced}
+
+
+def weighted_average(updates: Iterable[tuple[Mapping[str, Tensor], int]]) -> Weights:
+    """FedAvg, holding one update at a time. Counters keep the last update's value."""
+    mean: Weights = {}
+    total = 0
+    for update, examples in updates:
+        if examples == 0:
+            continue
+        total += examples
+        for name, tensor in update.items():
+            if name in mean and tensor.is_floating_point():
+                mean[name].lerp_(tensor, examples / total)
+            else:
+                mean[name] = tensor.clone()
+    return mean
+
+
+def is_finite(weights: Mapping[str, Tensor]) -> bool:
+    return all(bool(tensor.isfinite().all()) for tensor in weights.values())
