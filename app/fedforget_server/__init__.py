@@ -1,0 +1,1 @@
+"""The coordinator. It never imports torch."""

@@ -1,0 +1,62 @@
+"""Who is calling. A route states its rule by the type of its `caller`."""
+
+import secrets
+from dataclasses import dataclass
+from typing import Annotated
+
+from fastapi import Depends
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+
+from fedforget.protocol.api.access import Role
+from fedforget_server.access import service
+from fedforget_server.backend import Backend, BackendDep
+from fedforget_server.problems import ForbiddenError, UnauthorizedError
+
+Credentials = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
+
+
+@dataclass(frozen=True)
+class Caller:
+    id: str
+    role: Role
+    models: list[str] | None = None
+    client: str | None = None
+
+    def check_model(self, name: str) -> None:
+        if self.models is not None and name not in self.models:
+            raise ForbiddenError("other-model", "This token is not valid for that model.")
+
+
+def identify(backend: Backend, secret: str) -> Caller:
+    digest, admin = service.digest(secret), backend.settings.admin_token
+    if admin and secrets.compare_digest(digest, service.digest(admin.get_secret_value())):
+        return Caller("admin", "admin")
+    with backend.read() as db:
+        token = db.scalar(service.live_tokens().filter_by(secret_sha256=digest))
+    if token is None:
+        raise UnauthorizedError(
+            "unauthorized",
+            "The bearer token is missing, unknown, expired or revoked.",
+            {"WWW-Authenticate": "Bearer"},
+        )
+    return Caller(token.id, token.role, token.models, token.client)
+
+
+class Allow:
+    def __init__(self, *roles: Role) -> None:
+        self.roles = roles
+
+    def __call__(self, backend: BackendDep, credentials: Credentials) -> Caller:
+        caller = identify(backend, credentials.credentials if credentials else "")
+        if caller.role not in self.roles:
+            raise ForbiddenError(
+                "wrong-role",
+                f"This needs the role {' or '.join(self.roles)}; the token's is {caller.role}.",
+            )
+        return caller
+
+
+Admin = Annotated[Caller, Depends(Allow("admin"))]
+Operator = Annotated[Caller, Depends(Allow("admin", "operator"))]
+Reader = Annotated[Caller, Depends(Allow("admin", "operator", "auditor"))]
+Agent = Annotated[Caller, Depends(Allow("site"))]

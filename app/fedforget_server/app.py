@@ -1,0 +1,69 @@
+"""The FastAPI application."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+from fastapi import FastAPI
+
+from fedforget import __version__
+from fedforget.protocol.api.common import Problem
+from fedforget_server import health, problems
+from fedforget_server.access import routes as access
+from fedforget_server.audit import keys, log
+from fedforget_server.audit import routes as audit
+from fedforget_server.backend import Backend
+from fedforget_server.checkpoints import routes as checkpoints
+from fedforget_server.datasets import routes as datasets
+from fedforget_server.jobs import reconciler
+from fedforget_server.jobs import routes as jobs
+from fedforget_server.limits import BodyLimit
+from fedforget_server.models import client_routes
+from fedforget_server.models import routes as models
+from fedforget_server.requests import action_routes
+from fedforget_server.requests import routes as requests
+from fedforget_server.rounds import routes as rounds
+from fedforget_server.sites import routes as sites
+
+FEATURES = (
+    *(models, client_routes, checkpoints, rounds, datasets),
+    *(requests, action_routes, jobs, sites, audit, access, health),
+)
+PROBLEM: dict[str, Any] = {
+    "description": "RFC 9457 problem details.",
+    "content": {problems.PROBLEM_JSON: {"schema": Problem.model_json_schema()}},
+}
+
+
+def prepare(backend: Backend) -> None:
+    """Bring the database and the store up to date. Safe beside other replicas."""
+    backend.database.migrate()
+    backend.store.prepare()
+    with backend.write() as db:
+        if not keys.public_pem(db):
+            keys.rotate(db, backend.settings, log.SERVICE)
+        keys.current(db, backend.settings)
+
+
+def create_app(backend: Backend) -> FastAPI:
+    @contextlib.asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        with reconciler.running(backend):
+            yield
+
+    app = FastAPI(
+        title="fedforget",
+        summary="Federated unlearning, with evidence that a stranger can check.",
+        version=__version__,
+        lifespan=lifespan,
+        responses={"4XX": PROBLEM, "5XX": PROBLEM},
+        generate_unique_id_function=lambda route: route.name,
+        docs_url=None,  # those pages load scripts from a CDN
+        redoc_url=None,
+    )
+    app.state.backend = backend
+    app.add_middleware(BodyLimit, most=backend.settings.max_json_bytes)
+    problems.install(app)
+    for feature in FEATURES:
+        app.include_router(feature.router)
+    return app

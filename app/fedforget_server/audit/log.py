@@ -1,0 +1,65 @@
+"""Appending to the log, and searching it."""
+
+import secrets
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import Any
+
+from sqlalchemy import insert, select
+from sqlalchemy.orm import Session
+
+from fedforget.evidence import chain
+from fedforget.evidence.digests import commitment
+from fedforget_server.audit.tables import Event, EventClient, EventNote
+from fedforget_server.database import now
+
+SERVICE = "service"  # the actor, when no caller is
+
+
+def timestamp(moment: datetime) -> str:
+    """Of fixed width, so that text order is time order."""
+    return moment.astimezone(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
+
+
+def head(db: Session) -> tuple[int, str]:
+    last = db.execute(select(Event.seq, Event.hash).order_by(Event.seq.desc()).limit(1)).first()
+    return (last.seq, last.hash) if last else (0, chain.GENESIS)
+
+
+def record(
+    db: Session,
+    actor: str,
+    action: str,
+    *,
+    model: str | None = None,
+    request: str | None = None,
+    clients: Iterable[str] = (),
+    note: str | None = None,
+    **details: Any,
+) -> None:
+    """Append an event, in the write transaction of the change that it records.
+
+    The log outlives a purge. `clients` are pseudonyms, and `details` hold only ids, hashes and
+    numbers. Anything that a user wrote goes in `note`.
+    """
+    last_seq, last_hash = head(db)
+    seq, salt = last_seq + 1, secrets.token_hex(16)
+    if note is not None:
+        details["note_commitment"] = commitment(note, salt)
+    pseudonyms = sorted(set(clients))
+    event = {
+        "seq": seq,
+        "time": timestamp(now()),
+        "actor": actor,
+        "action": action,
+        "model": model,
+        "request": request,
+        "clients": pseudonyms,
+        "details": details,
+        "previous": last_hash,
+    }
+    db.execute(insert(Event), {**event, "hash": chain.event_hash(event)})
+    if pseudonyms:
+        db.execute(insert(EventClient), [{"pseudonym": name, "seq": seq} for name in pseudonyms])
+    if note is not None:
+        db.add(EventNote(seq=seq, salt=salt, text=note))

@@ -1,0 +1,116 @@
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Query, Response
+from fastapi.responses import StreamingResponse
+from pydantic import AfterValidator, Field
+from sqlalchemy import Select, select
+
+from fedforget.protocol.api.common import Id, ModelName, Name, Page
+from fedforget.protocol.api.log import EventWithNote
+from fedforget_server.access.callers import Admin, Caller, Reader
+from fedforget_server.audit import export, keys, log
+from fedforget_server.audit.tables import Event, EventClient, EventNote
+from fedforget_server.backend import BackendDep
+from fedforget_server.models.tables import Client
+from fedforget_server.paging import PagingDep
+from fedforget_server.problems import ForbiddenError
+
+router = APIRouter(tags=["audit"])
+
+
+class Pem(Response):
+    media_type = "application/x-pem-file"
+
+
+def _as_logged(moment: datetime) -> datetime:
+    """UTC, which is also what a time without a zone means."""
+    if not 1 < moment.year < 9999:
+        raise ValueError("the year is out of range")
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+Moment = Annotated[datetime, AfterValidator(_as_logged)]
+Action = Annotated[str, Field(pattern=r"^[a-z._-]{1,64}$")]
+
+
+def _visible_to(caller: Caller) -> Select[Any]:
+    query = select(Event)
+    return query if caller.models is None else query.where(Event.model.in_(caller.models))
+
+
+@router.get("/audit-log")
+def list_events(
+    caller: Reader,
+    backend: BackendDep,
+    paging: PagingDep,
+    model: ModelName | None = None,
+    request: Id | None = None,
+    client: Annotated[Name | None, Query(description="A name or a pseudonym.")] = None,
+    actor: Id | None = None,
+    action: Action | None = None,
+    since: Moment | None = None,
+    until: Moment | None = None,
+) -> Page[EventWithNote]:
+    """Events, oldest first. `since` and `until` are inclusive."""
+    exact = {"model": model, "request": request, "actor": actor, "action": action}
+    query = _visible_to(caller).filter_by(**{k: v for k, v in exact.items() if v is not None})
+    if since:
+        query = query.where(Event.time >= log.timestamp(since))
+    if until:
+        query = query.where(Event.time <= log.timestamp(until))
+    with backend.read() as db:
+        if client:
+            pseudonyms = [client, *db.scalars(select(Client.pseudonym).filter_by(name=client))]
+            query = query.join(EventClient).where(EventClient.pseudonym.in_(pseudonyms))
+
+        def with_note(event: Event) -> EventWithNote:
+            note = db.get(EventNote, event.seq) if "note_commitment" in event.details else None
+            return EventWithNote.model_validate({**vars(event), "note": note and note.text})
+
+        return paging.page(db, query, Event.seq, with_note)
+
+
+@router.get(
+    "/audit-log/export",
+    response_class=StreamingResponse,
+    responses={200: {"content": {"application/jsonl": {}, "text/csv": {}}}},
+)
+def export_log(
+    caller: Reader, backend: BackendDep, format: Literal["jsonl", "csv"] = "jsonl"
+) -> StreamingResponse:
+    """The whole log. JSON Lines ends in a signed head, and is the form that verifies."""
+    if caller.models is not None:
+        raise ForbiddenError(
+            "needs-all-models",
+            "The chain runs through every model's events, so this needs a token for all models.",
+        )
+    with backend.write() as db:
+        log.record(db, caller.id, "log.exported", format=format)
+    headers = {"Content-Disposition": f'attachment; filename="audit-log.{format}"'}
+    if format == "csv":
+        return StreamingResponse(export.csv_rows(backend), headers=headers, media_type="text/csv")
+    lines = export.json_lines(backend)
+    return StreamingResponse(lines, headers=headers, media_type="application/jsonl")
+
+
+@router.get("/audit-log/head")
+def get_signed_head(_: Reader, backend: BackendDep) -> dict[str, Any]:
+    """The log's length and last hash, signed. Kept elsewhere, it shows any later rewriting."""
+    with backend.read() as db:
+        return keys.signed_head(db, backend.settings)
+
+
+@router.get("/signing-key", response_class=Pem)
+def get_signing_keys(backend: BackendDep) -> str:
+    """The public keys, the current one first. Needs no token."""
+    with backend.read() as db:
+        return keys.public_pem(db)
+
+
+@router.post("/signing-key/rotate", response_class=Pem)
+def rotate_signing_key(caller: Admin, backend: BackendDep) -> str:
+    """Sign with a new key from now on."""
+    with backend.write() as db:
+        keys.rotate(db, backend.settings, caller.id)
+        return keys.public_pem(db)

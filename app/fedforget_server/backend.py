@@ -1,0 +1,61 @@
+"""The parts that hold state, as the settings choose them."""
+
+from functools import cached_property
+from typing import Annotated
+
+from celery import Celery
+from fastapi import Depends, Request
+
+from fedforget_server.database import Database
+from fedforget_server.settings import Settings
+from fedforget_server.storage.blobs import Blobs
+from fedforget_server.storage.stores import FolderStore, S3Store, Store
+
+
+class Backend:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        folder = settings.folder
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.database = Database(
+            settings.database_url.get_secret_value()
+            if settings.database_url
+            else f"sqlite:///{folder / 'fedforget.db'}"
+        )
+        self.store: Store = (
+            S3Store(settings.store_url.get_secret_value())
+            if settings.store_url
+            else FolderStore(folder / "objects")
+        )
+        self.blobs = Blobs(self.database, self.store, folder / "scratch")
+        self.read, self.write = self.database.read, self.database.write
+
+    @cached_property
+    def celery(self) -> Celery:
+        broker = self.settings.broker_url
+        app = Celery(
+            "fedforget", broker=broker.get_secret_value() if broker else "memory://localhost"
+        )
+        app.conf.update(
+            accept_content=["json"],
+            task_ignore_result=True,
+            task_default_queue="fedforget",
+            task_publish_retry=False,  # the reconciler sends it again
+            worker_prefetch_multiplier=1,
+            worker_enable_remote_control=False,
+            broker_connection_max_retries=None,
+            broker_transport_options=(
+                {"socket_connect_timeout": 2, "max_retries": 0}
+                if broker
+                else {"polling_interval": 0.01}
+            ),
+        )
+        return app
+
+
+async def _backend(request: Request) -> Backend:
+    backend: Backend = request.app.state.backend
+    return backend
+
+
+BackendDep = Annotated[Backend, Depends(_backend)]

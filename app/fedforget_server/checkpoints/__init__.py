@@ -1,0 +1,1 @@
+"""Immutable weights, and their lineage."""

@@ -1,0 +1,1 @@
+"""Uploaded records: hosted sites' data, the hold-out, and probes."""

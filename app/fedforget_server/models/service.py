@@ -1,0 +1,50 @@
+"""Registering and finding models."""
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from fedforget.protocol.api.models import ModelIn
+from fedforget_server.access.callers import Caller
+from fedforget_server.audit import log
+from fedforget_server.idempotency import Attempt
+from fedforget_server.models.tables import SPEC, Model
+from fedforget_server.problems import ConflictError, NotFoundError
+
+
+def get_model(db: Session, name: str, caller: Caller | None = None) -> Model:
+    if caller:
+        caller.check_model(name)
+    model = db.scalar(select(Model).filter_by(name=name))
+    if model is None:
+        raise NotFoundError("unknown-model", f'There is no model "{name}". Register it first.')
+    return model
+
+
+def head_id(model: Model) -> str:
+    if model.head_checkpoint_id is None:
+        raise ConflictError(
+            "no-weights",
+            f'Model "{model.name}" has no weights yet. '
+            f"POST its initial ones to /models/{model.name}/checkpoints.",
+        )
+    return model.head_checkpoint_id
+
+
+def register(db: Session, body: ModelIn, caller: Caller, key: str | None) -> Model:
+    """A model is complete once it has weights. Until then, registering again replaces it."""
+    caller.check_model(body.name)
+    attempt = Attempt(caller.id, key, body.model_dump_json())
+    if made := attempt.made_before(db):
+        return get_model(db, made)
+    model = db.scalar(select(Model).filter_by(name=body.name)) or Model(name=body.name)
+    if model.head_checkpoint_id is not None:
+        raise ConflictError(
+            "model-exists", f'Model "{body.name}" is already registered. Choose another name.'
+        )
+    model.stored_spec = SPEC.dump_python(body.spec, mode="json")
+    model.classes, model.clean_start = body.classes, body.clean_start
+    model.fingerprint = body.fingerprint
+    db.add(model)
+    attempt.remember(db, model.name)
+    log.record(db, caller.id, "model.registered", model=model.name, clean_start=body.clean_start)
+    return model

@@ -1,0 +1,1 @@
+"""Destroying what a promoted erasure has made obsolete."""

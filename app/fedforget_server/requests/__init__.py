@@ -1,0 +1,1 @@
+"""Unlearn requests, from acceptance to purge."""

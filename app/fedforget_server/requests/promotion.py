@@ -1,0 +1,103 @@
+"""Making a request's result the model's head."""
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from fedforget.protocol.api.requests import PromoteIn, Promotion
+from fedforget.protocol.spec import listed
+from fedforget_server.checkpoints.service import get_checkpoint, get_head
+from fedforget_server.checkpoints.tables import Checkpoint
+from fedforget_server.database import now
+from fedforget_server.jobs.tables import Job
+from fedforget_server.models.service import get_model
+from fedforget_server.problems import ConflictError
+from fedforget_server.requests import standing
+from fedforget_server.requests.lookup import record_event, result_id
+from fedforget_server.requests.tables import UnlearnRequest
+from fedforget_server.rounds import history, staging
+from fedforget_server.rounds.tables import Round, Update
+
+
+def is_overtaken(db: Session, request: UnlearnRequest, head: Checkpoint) -> bool:
+    """Whether its result could no longer be promoted, whatever the operator allows."""
+    if request.job.checkpoint_id is None:
+        return False
+    result = get_checkpoint(db, request.job.checkpoint_id)
+    last_round = db.get(Round, result.last_round)
+    return (
+        result.purged
+        or not set(head.forgets) <= set(result.forgets)
+        or bool(last_round and last_round.set_aside)
+    )
+
+
+def promote(db: Session, request: UnlearnRequest, body: PromoteIn, actor: str) -> Promotion:
+    if request.promoted_checkpoint_id:
+        return Promotion(
+            dry_run=body.dry_run,
+            checkpoint_id=request.promoted_checkpoint_id,
+            requests=[],
+            rounds_set_aside=0,
+        )
+    if request.cancelled:
+        raise ConflictError("cancelled", f"Request {request.id} was cancelled.")
+    model = get_model(db, request.model_name)
+    head, result = get_head(db, model), get_checkpoint(db, result_id(request))
+    if is_overtaken(db, request, head):
+        raise ConflictError(
+            "overtaken",
+            f"Another erasure was promoted after request {request.id} was computed, and this "
+            "result would undo it. Retry the request.",
+        )
+    later = [r for r in history.live_rounds(db, model.name) if r.position > result.last_round]
+    if later and not body.set_aside_rounds:
+        raise ConflictError(
+            "training-went-on",
+            f"{len(later)} round(s) were recorded after this result's starting point. Promote "
+            'with "set_aside_rounds" to leave them out of the model, or retry the request.',
+        )
+    unproven = _unproven_steps(db, result, head)
+    if unproven and body.override_reason is None:
+        raise ConflictError(
+            "not-passed",
+            f"The verdict of {listed([job.request_id for job in unproven])} is "
+            f'{unproven[0].verdict}. To promote all the same, give an "override_reason".',
+        )
+    in_force = standing.requests_in_force(db, model.name)
+    carried_out = [r for r in in_force if r.id in result.forgets and r.promoted_at is None]
+    if not body.dry_run:
+        model.head_checkpoint_id = result.id
+        for overtaken in later:
+            overtaken.set_aside = True
+        staged = select(Update).filter_by(model_name=model.name, committed=False)
+        staging.abandon(db, list(db.scalars(staged)))
+        for each in carried_out:
+            each.promoted_at, each.promoted_checkpoint_id = now(), result.id
+            record_event(
+                db,
+                actor,
+                "request.promoted",
+                each,
+                checkpoint=result.id,
+                previous_head=head.id,
+                rounds_set_aside=len(later),
+                overridden=bool(unproven),
+                note=body.override_reason,
+            )
+    return Promotion(
+        dry_run=body.dry_run,
+        checkpoint_id=result.id,
+        requests=[each.id for each in carried_out],
+        rounds_set_aside=len(later),
+    )
+
+
+def _unproven_steps(db: Session, result: Checkpoint, head: Checkpoint) -> list[Job]:
+    """A result can be built on others that were never promoted. Each one's verdict counts."""
+    unproven, step = [], result
+    while step.kind == "unlearned" and step.parent_id and set(step.forgets) - set(head.forgets):
+        job = db.scalars(select(Job).filter_by(checkpoint_id=step.id)).one()
+        if job.verdict != "passed":
+            unproven.append(job)
+        step = get_checkpoint(db, step.parent_id)
+    return unproven

@@ -1,0 +1,42 @@
+"""What accepted requests demand of training, from the moment they are accepted."""
+
+from collections.abc import Collection, Iterable
+from functools import reduce
+from operator import or_
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from fedforget.protocol.scope import Scope
+from fedforget.protocol.spec import listed
+from fedforget_server.models.tables import Model
+from fedforget_server.problems import ConflictError
+from fedforget_server.requests.tables import UnlearnRequest
+
+
+def requests_in_force(db: Session, model_name: str) -> list[UnlearnRequest]:
+    """Oldest first. A request whose job failed still stands, until it is cancelled."""
+    query = select(UnlearnRequest).filter_by(model_name=model_name, cancelled=False)
+    return list(db.scalars(query.order_by(UnlearnRequest.position)))
+
+
+def combined_scope(requests: Iterable[UnlearnRequest]) -> Scope:
+    return reduce(or_, (request.scope for request in requests), Scope())
+
+
+def check_training_allowed(db: Session, model: Model, clients: Collection[str]) -> None:
+    requests = requests_in_force(db, model.name)
+    for request in requests:
+        if request.granularity == "client" and (gone := request.scope.clients & set(clients)):
+            raise ConflictError(
+                "forgotten-client",
+                f"Client {listed(sorted(gone))} is excluded by request {request.id}, so a model "
+                "trained with it cannot be recorded. Train without it, or readmit it.",
+            )
+    for request in requests:
+        if request.hold_training and request.promoted_at is None:
+            raise ConflictError(
+                "training-held",
+                f'Training of "{model.name}" is held until request {request.id} '
+                "is promoted or cancelled.",
+            )

@@ -1,0 +1,26 @@
+"""Everything that FEDFORGET_* variables set for the coordinator and its workers."""
+
+from pathlib import Path
+
+from pydantic import Field, SecretStr
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="FEDFORGET_", env_ignore_empty=True, hide_input_in_errors=True
+    )
+
+    home: Path = Path("~/.fedforget")
+    database_url: SecretStr | None = None
+    broker_url: SecretStr | None = None
+    store_url: SecretStr | None = None
+    admin_token: SecretStr | None = None
+    key_passphrase: SecretStr | None = None
+    max_upload_bytes: int = Field(32 * 2**30, ge=1)
+    max_json_bytes: int = Field(32 * 2**20, ge=1)
+    lease_seconds: float = Field(30, ge=1)
+
+    @property
+    def folder(self) -> Path:
+        return self.home.expanduser().resolve()

@@ -1,0 +1,1 @@
+"""Work for the agents that run where the data is."""

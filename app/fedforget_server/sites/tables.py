@@ -1,0 +1,27 @@
+from typing import Any
+
+from sqlalchemy import ForeignKey, Index
+from sqlalchemy.orm import Mapped, mapped_column, relationship
+
+from fedforget_server.database import Table, new_id
+from fedforget_server.storage.blobs import Blob
+
+
+class SiteWork(Table):
+    """An order for a remote site. It is offered until it is answered, so agents can restart."""
+
+    __tablename__ = "site_work"
+    __table_args__ = (Index(None, "model_name", "client"),)
+
+    position: Mapped[int] = mapped_column(primary_key=True)
+    id: Mapped[str] = mapped_column(unique=True, default=lambda: new_id("work"))
+    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"), index=True)
+    model_name: Mapped[str] = mapped_column(ForeignKey("models.name"))
+    client: Mapped[str]
+    order: Mapped[dict[str, Any]] = mapped_column(deferred=True)
+    inputs: Mapped[dict[str, Any]]  # the key of each blob, by name
+    answered: Mapped[bool] = mapped_column(default=False)
+    reply: Mapped[dict[str, Any] | None]
+    tensors_key: Mapped[str | None] = mapped_column(ForeignKey("blobs.key"), index=True)
+
+    tensors: Mapped[Blob | None] = relationship(lazy="joined")

@@ -1,0 +1,1 @@
+"""Files of tensors, from the wire to the object store and back."""

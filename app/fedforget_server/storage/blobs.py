@@ -1,0 +1,144 @@
+"""The database's record of each stored object, so that none is ever orphaned.
+
+A row is written before its object, with an expiry. The transaction that starts to use the object
+clears the expiry; the one that stops using it sets it to now. `sweep` deletes whatever has expired.
+"""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from datetime import datetime, timedelta
+from pathlib import Path
+
+from sqlalchemy import BigInteger, delete, select
+from sqlalchemy.orm import Mapped, Session, mapped_column
+
+from fedforget.errors import FedforgetError
+from fedforget.evidence.digests import file_sha256
+from fedforget_server.database import Database, Table, new_id, now
+from fedforget_server.problems import ConflictError
+from fedforget_server.storage.stores import Store
+
+UNCLAIMED_FOR = timedelta(hours=6)
+
+
+class Blob(Table):
+    __tablename__ = "blobs"
+
+    key: Mapped[str] = mapped_column(primary_key=True)
+    model_name: Mapped[str] = mapped_column(index=True)
+    size: Mapped[int] = mapped_column(BigInteger)
+    sha256: Mapped[str]
+    expires_at: Mapped[datetime | None] = mapped_column(index=True)
+
+
+def keep(db: Session, staged: Blob) -> Blob:
+    """The staged blob, as a row of this transaction that will not expire."""
+    blob = db.get(Blob, staged.key)
+    if blob is None or (blob.expires_at and blob.expires_at <= now()):
+        raise ConflictError("upload-expired", "The stored file expired unused. Send it again.")
+    blob.expires_at = None
+    return blob
+
+
+def discard(*blobs: Blob | None) -> None:
+    """Nothing may refer to these once the transaction commits."""
+    for blob in filter(None, blobs):
+        blob.expires_at = now()
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+class Blobs:
+    def __init__(self, database: Database, store: Store, scratch_root: Path) -> None:
+        self.database, self.store, self.scratch_root = database, store, scratch_root
+        scratch_root.mkdir(exist_ok=True)
+
+    @contextlib.contextmanager
+    def workspace(self, model_name: str) -> Iterator["Workspace"]:
+        new = Path(tempfile.mkdtemp(prefix="new-", dir=self.scratch_root))
+        with _locked(new):  # the lock dies with the process, which is how leftovers are known
+            folder = new.rename(self.scratch_root / new_id("work"))
+            space = Workspace(self, model_name, folder)
+            try:
+                yield space
+            finally:
+                shutil.rmtree(folder)
+                space.drop_unkept()
+
+    def clear_abandoned_scratch(self) -> None:
+        for folder in self.scratch_root.glob("work_*"):
+            with contextlib.suppress(BlockingIOError, FileNotFoundError), _locked(folder):
+                shutil.rmtree(folder)
+
+    def sweep(self, keys: Iterable[str] | None = None) -> None:
+        """Delete what has expired: of `keys`, or of all."""
+        expired = select(Blob.key).where(Blob.expires_at <= now())
+        with self.database.read() as db:
+            found = set(db.scalars(expired))
+        doomed = sorted(found if keys is None else found.intersection(keys))
+        for start in range(0, len(doomed), 500):
+            batch = doomed[start : start + 500]
+            for key in batch:
+                self.store.delete(key)
+            with self.database.write() as db:
+                db.execute(delete(Blob).where(Blob.key.in_(batch)))
+
+
+class Workspace:
+    """Scratch files for one operation. What it stages and does not `keep` is dropped at its end."""
+
+    def __init__(self, blobs: Blobs, model_name: str, folder: Path) -> None:
+        self._blobs, self._model_name, self._folder = blobs, model_name, folder
+        self._staged: list[str] = []
+
+    def new_file(self) -> Path:
+        return self._folder / new_id("file")
+
+    @contextlib.contextmanager
+    def open(self, blob: Blob, *, check_hash: bool = False) -> Iterator[Path]:
+        path = self._blobs.store.local_file(blob.key, self._folder)
+        try:
+            if check_hash and file_sha256(path) != blob.sha256:
+                raise FedforgetError(
+                    f"Stored object {blob.key} does not match its hash. Restore it from a backup."
+                )
+            yield path
+        finally:
+            (self._folder / blob.key).unlink(missing_ok=True)
+
+    def stage(self, file: Path, sha256: str | None = None) -> Blob:
+        blob = Blob(
+            key=new_id("obj"),
+            model_name=self._model_name,
+            size=file.stat().st_size,
+            sha256=sha256 or file_sha256(file),
+            expires_at=now() + UNCLAIMED_FOR,
+        )
+        with self._blobs.database.write() as db:
+            db.add(blob)
+        self._staged.append(blob.key)
+        self._blobs.store.put(blob.key, file)
+        file.unlink(missing_ok=True)
+        return blob
+
+    def drop_unkept(self) -> None:
+        if not self._staged:
+            return
+        unkept = select(Blob).where(Blob.key.in_(self._staged), Blob.expires_at.is_not(None))
+        with self._blobs.database.write() as db:
+            blobs = db.scalars(unkept).all()
+            discard(*blobs)
+        if blobs:
+            self._blobs.sweep(blob.key for blob in blobs)
