@@ -1,0 +1,93 @@
+"""`fedforget convert`: to plain safetensors, and back to the form that the user's code loads."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+from fedforget.checkpoints import keys
+from fedforget.checkpoints.reading import ORDER, TORCH_SUFFIXES, Saved, read
+from fedforget.errors import FedforgetError
+from fedforget.ml.weights import Weights, for_saving
+from fedforget.protocol.spec import listed
+
+
+def convert(source: Path, destination: Path, like: Path | None = None) -> Weights:
+    """`like` is a checkpoint of the same model. It gives names, order, types and the outer form."""
+    saved, suffix = read(source), destination.suffix.lower()
+    if suffix not in {".safetensors", ".npz", *TORCH_SUFFIXES}:
+        raise FedforgetError(f"{destination} must end in .safetensors, .npz or a torch suffix.")
+    reference = read(like) if like else None
+    if reference is None:
+        weights = {name: saved.tensors[key] for key, name in saved.names().items()}
+    else:
+        weights = _arranged_like(saved, reference)
+    knows_order = (reference or saved).knows_order
+    if suffix == ".safetensors":
+        order = {ORDER: json.dumps(list(weights))} if knows_order else None
+        save_file(for_saving(weights), destination, order)
+    elif suffix == ".npz":
+        if not knows_order:
+            raise FedforgetError(_no_order(like or source))
+        arrays = [t.float() if t.dtype == torch.bfloat16 else t for t in weights.values()]
+        with destination.open("wb") as file:
+            np.savez(file, *(tensor.numpy(force=True) for tensor in arrays))
+    else:
+        torch.save(_wrapped_like(weights, reference) if reference else weights, destination)
+    return weights
+
+
+def _no_order(path: object) -> str:
+    return (
+        f"Numbered arrays need the model's order of tensors, and {path} does not keep it. "
+        "Pass --like with a state dict saved by torch."
+    )
+
+
+def _arranged_like(saved: Saved, reference: Saved) -> Weights:
+    if keys.is_positional(list(reference.tensors)):
+        raise FedforgetError(_no_order("a file of numbered arrays"))
+    if keys.is_positional(list(saved.tensors)) and not reference.knows_order:
+        raise FedforgetError(_no_order("a safetensors file"))
+    models = {name: reference.tensors[key] for key, name in reference.names().items()}
+    weights = {name: saved.tensors[key] for key, name in saved.names(list(models)).items()}
+    if weights.keys() != models.keys():  # the reference may be the one with an unusual prefix
+        weights = {name: saved.tensors[key] for key, name in saved.names().items()}
+        models = {n: reference.tensors[key] for key, n in reference.names(list(weights)).items()}
+    if differing := sorted(weights.keys() ^ models.keys()):
+        raise FedforgetError(
+            f"These tensors are in only one of the two files: {listed(differing)}."
+        )
+    arranged = {}
+    for name, model in models.items():
+        if weights[name].shape != model.shape:
+            raise FedforgetError(
+                f"{name} has shape {list(weights[name].shape)}, "
+                f"but {list(model.shape)} in the --like file."
+            )
+        is_counter = weights[name].is_floating_point() and not model.is_floating_point()
+        arranged[name] = (weights[name].round() if is_counter else weights[name]).to(model.dtype)
+    return arranged
+
+
+def _wrapped_like(weights: Weights, reference: Saved) -> dict[str, Any]:
+    names = reference.names(list(weights))
+    state = {
+        key: weights[names[key]] if key in names else t for key, t in reference.tensors.items()
+    }
+    if reference.wrapper is None:
+        return state
+    # An optimizer's moments, or an average of old weights, would carry the forgotten data along.
+    beside = {name: value for name, value in reference.beside.items() if not _holds_arrays(value)}
+    return {**beside, reference.wrapper: state}
+
+
+def _holds_arrays(value: Any) -> bool:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return any(map(_holds_arrays, value))
+    return isinstance(value, torch.Tensor | np.ndarray)

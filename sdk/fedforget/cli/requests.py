@@ -1,0 +1,192 @@
+"""Filing a request and seeing it through."""
+
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from fedforget import connect
+from fedforget.cli.output import AsJson, print_json, show, show_all
+from fedforget.errors import FedforgetError
+from fedforget.protocol.parameters import Method
+
+commands = typer.Typer()
+
+Day = Annotated[datetime | None, typer.Option(formats=["%Y-%m-%d"])]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would happen.")]
+Wait = Annotated[bool, typer.Option("--wait", help="Until the job ends. Exits 1 if it fails.")]
+Reason = Annotated[str, typer.Option()]
+SetAside = Annotated[
+    bool, typer.Option("--set-aside-rounds", help="Leave out rounds recorded since the job began.")
+]
+
+
+def _show_request(request: Any, wait: bool, as_json: bool) -> None:
+    try:
+        if wait:
+            request.wait()
+    finally:
+        show(request.info, as_json, hide=("parameters", "progress", "job_id", "created_at"))
+
+
+def _parameters(settings: list[str]) -> dict[str, Any]:
+    """The server types them, so every value can go as text."""
+    if malformed := [setting for setting in settings if "=" not in setting]:
+        raise FedforgetError(f'--set takes NAME=VALUE, not "{malformed[0]}".')
+    return dict(setting.split("=", 1) for setting in settings)
+
+
+@commands.command()
+def forget(
+    model: str,
+    client: Annotated[list[str] | None, typer.Option(help="Repeat it for several.")] = None,
+    ids_file: Annotated[Path | None, typer.Option(help="Only these records of --client.")] = None,
+    id_column: Annotated[str | None, typer.Option(help="Its heading, or its number.")] = None,
+    classes: Annotated[list[str] | None, typer.Option("--class", help="Name or index.")] = None,
+    method: Method = "auto",
+    settings: Annotated[
+        list[str] | None, typer.Option("--set", help="A method's parameter, as NAME=VALUE.")
+    ] = None,
+    reason: str | None = None,
+    reference: Annotated[str | None, typer.Option(help="Your own case number.")] = None,
+    ground: str | None = None,
+    received_on: Day = None,
+    hold_training: Annotated[bool, typer.Option("--hold-training")] = False,
+    promote_on_pass: Annotated[bool, typer.Option("--promote-on-pass")] = False,
+    set_aside_rounds: SetAside = False,
+    dry_run: DryRun = False,
+    wait: Wait = False,
+    as_json: AsJson = False,
+) -> None:
+    """Ask for clients, some of a client's records, or classes to be forgotten."""
+    if bool(client) == bool(classes) or (ids_file and len(client or ()) != 1):
+        raise FedforgetError("Give --client, or one --client with --ids-file, or --class.")
+    scope: dict[str, Any] = {"clients": client, "classes": classes}
+    if ids_file and client:
+        from fedforget.id_files import read_ids
+
+        scope = {"client": client[0], "ids": read_ids(ids_file, id_column)}
+    request = {
+        **scope,
+        "method": method,
+        "parameters": _parameters(settings or []),
+        "reason": reason,
+        "reference": reference,
+        "ground": ground,
+        "received_on": received_on and received_on.date(),
+        "hold_training": hold_training,
+        "promote_on_pass": promote_on_pass,
+        "set_aside_rounds": set_aside_rounds,
+    }
+    handle = connect().model(model)
+    if not dry_run:
+        _show_request(handle.forget(**request), wait, as_json)
+    elif as_json:
+        print_json(handle.preflight(**request))
+    else:
+        preflight = handle.preflight(**request)
+        show_all(preflight.methods, False, "method available seconds missing")
+        show({"audit lacks": preflight.audit_missing}, False)
+
+
+@commands.command()
+def status(request: str, wait: Wait = False, as_json: AsJson = False) -> None:
+    """Show a request."""
+    _show_request(connect().request(request), wait, as_json)
+
+
+@commands.command()
+def requests(
+    model: str | None = None,
+    state: Literal["queued", "running", "waiting", "succeeded", "failed", "cancelled"]
+    | None = None,
+    due_by: Day = None,
+    overdue: Annotated[bool, typer.Option("--overdue")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """List requests."""
+    day = due_by.date() if due_by else None
+    found = connect().requests(model=model, state=state, due_by=day, overdue=overdue)
+    columns = "id model granularity method state verdict due_on promoted_at purged_at"
+    show_all((request.info for request in found), as_json, columns)
+
+
+@commands.command()
+def download(request: str, out: Path) -> None:
+    """Save a request's checkpoint."""
+    connect().request(request).download(out)
+
+
+@commands.command()
+def cancel(request: str, as_json: AsJson = False) -> None:
+    """Withdraw a request."""
+    _show_request(connect().request(request).cancel(), False, as_json)
+
+
+@commands.command()
+def retry(request: str, wait: Wait = False, as_json: AsJson = False) -> None:
+    """Run a request again, from the model as it is now."""
+    _show_request(connect().request(request).retry(), wait, as_json)
+
+
+@commands.command()
+def promote(
+    request: str,
+    override_reason: Annotated[str | None, typer.Option(help="If it did not pass.")] = None,
+    set_aside_rounds: SetAside = False,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+) -> None:
+    """Make a request's result the model's head."""
+    handle = connect().request(request)
+    promotion = handle.promote(
+        override_reason=override_reason, set_aside_rounds=set_aside_rounds, dry_run=dry_run
+    )
+    show(promotion, as_json)
+
+
+@commands.command()
+def purge(
+    request: str,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask first.")] = False,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+) -> None:
+    """Destroy what a promoted request's data went into. This cannot be undone."""
+    handle = connect().request(request)
+    if not (yes or dry_run):
+        items = ", ".join(f"{i.count} {i.kind}" for i in handle.purge(dry_run=True).destroyed)
+        typer.confirm(f"Destroy for good: {items or 'its free text'}?", abort=True, err=True)
+    done = handle.purge(dry_run=dry_run)
+    if as_json:
+        print_json(done)
+        return
+    print("Would destroy:" if dry_run else "Destroyed:")
+    show_all(done.destroyed, False, "kind count bytes")
+    print("\nRemains:")
+    show_all(done.remains, False, "what why")
+    print("\nWho has had an affected checkpoint:")
+    show_all(done.recipients, False, "actor checkpoint_id last_at")
+
+
+@commands.command()
+def extend(
+    request: str,
+    months: Annotated[int, typer.Option(min=1, max=2)],
+    reason: Reason,
+    as_json: AsJson = False,
+) -> None:
+    """Extend a request's legal deadline."""
+    _show_request(connect().request(request).extend(months, reason), False, as_json)
+
+
+@commands.command()
+def legal_hold(
+    request: str,
+    reason: Reason,
+    release: Annotated[bool, typer.Option("--release")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Stop all purges of a request's model, or allow them again."""
+    _show_request(connect().request(request).set_legal_hold(not release, reason), False, as_json)

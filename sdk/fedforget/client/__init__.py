@@ -1,0 +1,1 @@
+"""Handles on the service, its models and its requests."""

@@ -1,0 +1,158 @@
+"""One registered model: recording its training, and asking it to forget."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic_core import to_jsonable_python
+
+from fedforget.client.progress import progress_bar
+from fedforget.client.request import Request
+from fedforget.client.transport import Transport, path_of
+from fedforget.errors import FedforgetError, UnreachableError
+from fedforget.protocol.api.models import CheckpointOut, ClientOut, DatasetOut, ModelOut, RoundOut
+from fedforget.protocol.api.requests import Preflight, UnlearnRequestOut
+
+if TYPE_CHECKING:
+    from fedforget.checkpoints.reading import WeightsLike
+
+
+class Model:
+    """`head` and `run` are what this handle last recorded or read: the next round's defaults."""
+
+    def __init__(self, transport: Transport, info: ModelOut) -> None:
+        self._transport, self.info = transport, info
+        self.name, self.head, self.run = info.name, info.head_checkpoint_id, info.run
+
+    def _path(self, *parts: object) -> str:
+        return path_of("models", self.name, *parts)
+
+    def refresh(self) -> Model:
+        self.info = ModelOut.model_validate(self._transport.call("GET", self._path()))
+        self.head, self.run = self.info.head_checkpoint_id, self.info.run
+        return self
+
+    def download_head(self, path: str | Path) -> Path:
+        """The weights to train on from, as after a promotion. The next round is built on them."""
+        return self._transport.download(
+            path_of("checkpoints", self.refresh().head, "file"), Path(path)
+        )
+
+    def record_round(
+        self,
+        number: int,
+        updates: Mapping[str, tuple[WeightsLike, float]],
+        result: WeightsLike | None = None,
+        *,
+        base: str | None = None,
+        run: str | None = None,
+        lr: float | None = None,
+        deltas: bool = False,
+    ) -> RoundOut:
+        """Record a round, all or nothing. It is safe to call again with the same arguments.
+
+        `updates` holds each client's trained weights (with `deltas`, its change to the weights)
+        and its number of examples. `result` defaults to their weighted average.
+        """
+        slot = {"base": base or self.head, "run": run or self.run}
+        taking_part = {str(name): update for name, update in updates.items() if update[1] != 0}
+        path, kind = self._path("rounds", number), "delta" if deltas else "weights"
+        try:
+            with progress_bar(f"Recording round {number}", len(taking_part)) as show:
+                for done, (name, (weights, examples)) in enumerate(taking_part.items(), 1):
+                    where = path + path_of("updates", name)
+                    content = self._encode(weights, are_deltas=deltas)
+                    self._transport.upload(
+                        "PUT", where, content, examples=float(examples), kind=kind, **slot
+                    )
+                    show(done)
+            if result is not None:
+                self._transport.upload("PUT", f"{path}/result", self._encode(result), **slot)
+            body = {**slot, "clients": list(taking_part), "lr": lr}
+            recorded = RoundOut.model_validate(self._transport.call("PUT", path, body))
+        except UnreachableError:
+            raise
+        except FedforgetError:
+            with contextlib.suppress(FedforgetError):
+                self._transport.call("DELETE", path, **slot)
+            raise
+        if slot["base"] == recorded.base_id:  # not so when an old round is sent again
+            self.head, self.run = recorded.result_id, recorded.run
+        return recorded
+
+    def _encode(self, weights: WeightsLike, *, are_deltas: bool = False) -> bytes:
+        from fedforget.client import tensors
+
+        return tensors.encode_weights(weights, self.info.spec.manifest, are_deltas=are_deltas)
+
+    def upload_checkpoint(self, weights: WeightsLike) -> CheckpointOut:
+        """Store weights, to audit with `method="external"`. The head stays where it is."""
+        stored = self._transport.upload("POST", self._path("checkpoints"), self._encode(weights))
+        return CheckpointOut.model_validate(stored)
+
+    def upload_dataset(
+        self, client: str, inputs: Any, labels: Any, ids: Iterable[str | int] | None = None
+    ) -> DatasetOut:
+        """Make `client` a hosted site. Without `ids`, a record's id is its row number."""
+        return self._upload_records(self._path("clients", client, "dataset"), inputs, labels, ids)
+
+    def upload_holdout(self, inputs: Any, labels: Any) -> DatasetOut:
+        """Records that no client trained on."""
+        return self._upload_records(self._path("holdout"), inputs, labels)
+
+    def upload_probe(self, name: str, inputs: Any, labels: Any) -> DatasetOut:
+        """Inputs and labels that must stop matching, such as a backdoor's."""
+        return self._upload_records(self._path("probes", name), inputs, labels)
+
+    def _upload_records(
+        self, path: str, inputs: Any, labels: Any, ids: Iterable[str | int] | None = None
+    ) -> DatasetOut:
+        from fedforget.client import tensors
+
+        content = tensors.encode_records(inputs, labels, ids)
+        return DatasetOut.model_validate(self._transport.upload("PUT", path, content))
+
+    def forget(self, **request: Any) -> Request:
+        """File a request: `clients=[...]`, or `client=` with `ids=[...]`, or `classes=[...]`.
+
+        The other keywords are those of the HTTP body, such as `method`, `parameters` and `reason`.
+        """
+        if request.get("dry_run"):
+            raise FedforgetError("For a dry run, call `preflight` with the same keywords.")
+        return Request(self._transport, UnlearnRequestOut.model_validate(self._file(request)))
+
+    def preflight(self, **request: Any) -> Preflight:
+        """Which methods could serve this request, what is missing, and how long each would take."""
+        return Preflight.model_validate(self._file({**request, "dry_run": True}))
+
+    def _file(self, request: dict[str, Any]) -> Any:
+        given = {name: value for name, value in request.items() if value is not None}
+        for name in given.keys() & {"clients", "ids", "classes"}:
+            if isinstance(given[name], str | int):
+                given[name] = [given[name]]
+        granularity = "class" if "classes" in given else "instance" if "ids" in given else "client"
+        body = {"model": self.name, "granularity": granularity, **given}
+        plain = to_jsonable_python(body, fallback=lambda array: array.tolist())
+        return self._transport.call("POST", "/unlearn-requests", plain)
+
+    def clients(self) -> list[ClientOut]:
+        return list(map(ClientOut.model_validate, self._transport.pages(self._path("clients"))))
+
+    def rounds(self) -> list[RoundOut]:
+        return list(map(RoundOut.model_validate, self._transport.pages(self._path("rounds"))))
+
+    def checkpoints(self) -> list[CheckpointOut]:
+        return list(
+            map(CheckpointOut.model_validate, self._transport.pages(self._path("checkpoints")))
+        )
+
+    def readmit(self, client: str, reason: str) -> None:
+        """Let a forgotten client train again."""
+        self._transport.call("POST", self._path("clients", client, "readmit"), {"reason": reason})
+
+    def set_retention(self, *, keep_deltas: bool) -> None:
+        changed = self._transport.call("PUT", self._path("retention"), {"keep_deltas": keep_deltas})
+        self.info = ModelOut.model_validate(changed)

@@ -1,0 +1,131 @@
+"""One unlearn request, from its job to its purge."""
+
+import math
+import tempfile
+import time
+import zipfile
+from pathlib import Path
+from typing import Any, Self
+
+from fedforget.client.progress import progress_bar
+from fedforget.client.transport import Transport, path_of
+from fedforget.errors import JobError
+from fedforget.protocol.api.requests import FINISHED, Promotion, Purge, State, UnlearnRequestOut
+from fedforget.protocol.findings import Verdict
+from fedforget.protocol.spec import listed
+
+LONG_POLL = 1.0  # short enough to keep a progress bar moving
+
+
+class Request:
+    """`info` is the request as it was last seen."""
+
+    def __init__(self, transport: Transport, info: UnlearnRequestOut) -> None:
+        self._transport, self.info, self.id = transport, info, info.id
+        self._path = path_of("unlearn-requests", info.id)
+
+    @property
+    def state(self) -> State:
+        """Whether the job ran. It says nothing of forgetting: `verdict` does."""
+        return self.info.state
+
+    @property
+    def verdict(self) -> Verdict | None:
+        return self.info.verdict
+
+    @property
+    def progress(self) -> float:
+        return self.info.progress
+
+    @property
+    def job_id(self) -> str:
+        return self.info.job_id
+
+    def _update(self, method: str, action: str = "", body: Any = None, **query: Any) -> Self:
+        answer = self._transport.call(method, self._path + action, body, **query)
+        self.info = UnlearnRequestOut.model_validate(answer)
+        return self
+
+    def refresh(self) -> Self:
+        return self._update("GET")
+
+    def wait(self, timeout: float | None = None) -> Self:
+        """Until the job ends. Raises if it failed or was cancelled, but not on a bad verdict."""
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        with progress_bar(self.state, 1) as show:
+            while True:
+                left = max(deadline - time.monotonic(), 0)
+                info = self._update("GET", wait=min(LONG_POLL, left)).info
+                if info.state in FINISHED:
+                    break
+                if not left:
+                    raise TimeoutError(f"Request {self.id} is still {info.state}.")
+                waiting = info.waiting_for and f"waiting for {listed(info.waiting_for, 3)}"
+                show(info.progress, waiting or info.stage or info.state)
+        if self.state != "succeeded":
+            cause = f"failed: {self.info.error}" if self.state == "failed" else "was cancelled."
+            raise JobError(f"Request {self.id} {cause}")
+        return self
+
+    def download(self, path: str | Path) -> Path:
+        """The result, as safetensors with plain keys, whatever its verdict."""
+        return self._transport.download(f"{self._path}/checkpoint", Path(path))
+
+    def download_report(self, path: str | Path) -> Path:
+        """The signed report, for `fedforget verify`."""
+        return self._transport.download(f"{self._path}/report", Path(path))
+
+    def report(self) -> dict[str, Any]:
+        """What the report says. Its signature is not checked here."""
+        from fedforget.evidence import statements
+
+        return statements.read(self._transport.call("GET", f"{self._path}/report")).predicate
+
+    def download_evidence(self, path: str | Path) -> Path:
+        """A zip of the report, the purge receipt, the log and the keys. It verifies offline."""
+        from fedforget.evidence import verification
+
+        parts = {verification.REPORT_FILE: f"{self._path}/report"}
+        if self.refresh().info.purged_at:
+            parts[verification.RECEIPT_FILE] = f"{self._path}/receipt"
+        parts |= {verification.LOG_FILE: "/audit-log/export", "key.pem": "/signing-key"}
+        with tempfile.TemporaryDirectory() as folder:
+            files = [
+                self._transport.download(url, Path(folder, name)) for name, url in parts.items()
+            ]
+            with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as bundle:
+                for file in files:
+                    bundle.write(file, file.name)
+        return Path(path)
+
+    def cancel(self) -> Self:
+        """Withdraw it, at any time before its promotion."""
+        return self._update("POST", "/cancel")
+
+    def retry(self) -> Self:
+        return self._update("POST", "/retry")
+
+    def promote(
+        self,
+        *,
+        override_reason: str | None = None,
+        set_aside_rounds: bool = False,
+        dry_run: bool = False,
+    ) -> Promotion:
+        """Make the result the model's head. Training goes on from `Model.download_head`."""
+        body = {"override_reason": override_reason, "set_aside_rounds": set_aside_rounds}
+        done = self._transport.call("POST", f"{self._path}/promote", {**body, "dry_run": dry_run})
+        self.refresh()
+        return Promotion.model_validate(done)
+
+    def purge(self, *, dry_run: bool = False) -> Purge:
+        """Destroy what the data went into. This cannot be undone."""
+        done = self._transport.call("POST", f"{self._path}/purge", {"dry_run": dry_run})
+        self.refresh()
+        return Purge.model_validate(done)
+
+    def extend(self, months: int, reason: str) -> Self:
+        return self._update("PUT", "/extension", {"months": months, "reason": reason})
+
+    def set_legal_hold(self, held: bool, reason: str) -> Self:
+        return self._update("PUT", "/legal-hold", {"held": held, "reason": reason})

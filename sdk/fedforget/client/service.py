@@ -1,0 +1,131 @@
+"""The service as a whole."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import date, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from fedforget.client.model import Model
+from fedforget.client.request import Request
+from fedforget.client.transport import Transport, path_of
+from fedforget.protocol.api.access import NewToken, Role, TokenOut
+from fedforget.protocol.api.log import EventWithNote
+from fedforget.protocol.api.models import CheckpointOut, ModelOut, ModelSummary
+from fedforget.protocol.api.requests import State, UnlearnRequestOut
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+class Service:
+    def __init__(self, transport: Transport) -> None:
+        self.transport = transport
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.transport.close()
+
+    def register_model(
+        self,
+        name: str,
+        net: nn.Module,
+        *,
+        architecture: str,
+        input_shape: Sequence[int],
+        training: Mapping[str, Any] | None = None,
+        classes: Sequence[str] | None = None,
+        head: str | None = None,
+        clean_start: bool = False,
+        input_dtype: str = "float32",
+    ) -> Model:
+        """Register `net`, with its present weights as the first checkpoint.
+
+        Say `clean_start=True` only if those weights never saw a client's data: retraining will
+        then start from them.
+        """
+        from fedforget.client import tensors
+
+        described, weights = tensors.describe(net, input_shape, input_dtype, head)
+        outputs = len(described["fingerprint"][0])
+        body = {
+            **described,
+            "name": name,
+            "architecture": architecture,
+            "training": dict(training or {}),
+            "classes": [str(label) for label in (range(outputs) if classes is None else classes)],
+            "clean_start": clean_start,
+        }
+        self.transport.call("POST", "/models", body)
+        self.transport.upload("POST", path_of("models", name, "checkpoints"), weights)
+        return self.model(name)
+
+    def model(self, name: str) -> Model:
+        info = self.transport.call("GET", path_of("models", name))
+        return Model(self.transport, ModelOut.model_validate(info))
+
+    def models(self) -> list[ModelSummary]:
+        return [ModelSummary.model_validate(item) for item in self.transport.pages("/models")]
+
+    def checkpoint(self, checkpoint_id: str) -> CheckpointOut:
+        info = self.transport.call("GET", path_of("checkpoints", checkpoint_id))
+        return CheckpointOut.model_validate(info)
+
+    def download_checkpoint(self, checkpoint_id: str, path: str | Path) -> Path:
+        return self.transport.download(path_of("checkpoints", checkpoint_id, "file"), Path(path))
+
+    def request(self, request_id: str) -> Request:
+        info = self.transport.call("GET", path_of("unlearn-requests", request_id))
+        return Request(self.transport, UnlearnRequestOut.model_validate(info))
+
+    def requests(
+        self,
+        *,
+        model: str | None = None,
+        state: State | None = None,
+        due_by: date | None = None,
+        overdue: bool = False,
+    ) -> list[Request]:
+        filters = {"model": model, "state": state, "due_by": due_by, "overdue": overdue}
+        items = self.transport.pages("/unlearn-requests", **filters)
+        return [Request(self.transport, UnlearnRequestOut.model_validate(item)) for item in items]
+
+    def audit_log(self, **filters: str | datetime | None) -> Iterator[EventWithNote]:
+        """By `model`, `request`, `client`, `actor`, `action`, `since` and `until`."""
+        if unknown := filters.keys() - {
+            *["model", "request", "client", "actor", "action", "since", "until"]
+        }:
+            raise TypeError(f"The audit log has no filter {sorted(unknown)[0]!r}.")
+        return map(EventWithNote.model_validate, self.transport.pages("/audit-log", **filters))
+
+    def export_log(self, path: str | Path) -> Path:
+        """As CSV if the name ends in .csv; otherwise as JSON Lines, the form that verifies."""
+        form = "csv" if Path(path).suffix.lower() == ".csv" else "jsonl"
+        return self.transport.download("/audit-log/export", Path(path), format=form)
+
+    def log_head(self) -> dict[str, Any]:
+        """Signed. Keep it outside the service."""
+        return dict(self.transport.call("GET", "/audit-log/head"))
+
+    def signing_keys(self) -> str:
+        return self.transport.text("/signing-key")
+
+    def rotate_signing_key(self) -> str:
+        return self.transport.text("/signing-key/rotate", "POST")
+
+    def create_token(self, role: Role, **options: Any) -> NewToken:
+        """`models`, `client` (for a site), `label` and `days`."""
+        return NewToken.model_validate(
+            self.transport.call("POST", "/tokens", {"role": role, **options})
+        )
+
+    def tokens(self) -> list[TokenOut]:
+        return [TokenOut.model_validate(item) for item in self.transport.pages("/tokens")]
+
+    def revoke_token(self, token_id: str) -> TokenOut:
+        return TokenOut.model_validate(
+            self.transport.call("POST", path_of("tokens", token_id, "revoke"))
+        )

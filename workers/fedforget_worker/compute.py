@@ -1,0 +1,87 @@
+"""The child process in which jobs compute.
+
+It is spawned, since forking breaks CUDA; killed, since that is the only way to stop torch; and kept
+warm, since importing torch takes seconds. Its parent never imports torch.
+"""
+
+import logging
+import multiprocessing
+import os
+import signal
+import threading
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+
+from fedforget_server.backend import Backend
+from fedforget_server.jobs.lifecycle import Lease
+from fedforget_server.settings import Settings
+from fedforget_worker import logs
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    may_pass: bool  # another try could succeed
+
+
+class ComputeProcess:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._is_busy = False
+
+    def start(self) -> None:
+        spawn = multiprocessing.get_context("spawn")
+        self._pipe, theirs = spawn.Pipe()
+        self._process = spawn.Process(target=_serve, args=(self._settings, theirs), daemon=True)
+        self._process.start()
+        theirs.close()
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self._pipe.close()
+        self._is_busy = False
+
+    def stop_if_busy(self, *, restart: bool) -> None:
+        if self._is_busy:
+            self.stop()
+            if restart:
+                self.start()
+
+    def begin(self, lease: Lease) -> None:
+        if not self._process.is_alive():
+            self.start()
+        self._is_busy = True
+        self._pipe.send(lease)
+
+    def has_ended(self, timeout: float) -> bool:
+        return self._pipe.poll(timeout)
+
+    def failure(self) -> Failure | None:
+        try:
+            failure: Failure | None = self._pipe.recv()
+        except (EOFError, ConnectionError):
+            return Failure("The process that computed it died, perhaps for lack of memory.", True)
+        self._is_busy = False
+        return failure
+
+
+def _serve(settings: Settings, pipe: Connection) -> None:
+    for stop_signal in (signal.SIGINT, signal.SIGTERM):  # the parent decides how to stop
+        signal.signal(stop_signal, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_the_parent, daemon=True).start()
+    logs.configure()
+    from fedforget_worker import execution
+
+    backend = Backend(settings)
+    try:
+        while True:
+            pipe.send(execution.attempt(backend, pipe.recv()))
+    except (EOFError, ConnectionError):
+        logging.getLogger(__name__).info("The worker has gone")
+
+
+def _exit_with_the_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

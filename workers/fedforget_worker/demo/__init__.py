@@ -1,0 +1,1 @@
+"""`fedforget demo`: the main job, as an operator would do it."""

@@ -1,0 +1,149 @@
+"""One job, from its lease to its published result."""
+
+import logging
+from dataclasses import replace
+
+import torch
+from minio.error import MinioException
+from sqlalchemy.exc import DBAPIError
+from urllib3.exceptions import HTTPError
+
+from fedforget.errors import FedforgetError
+from fedforget.ml.audit.run import audit
+from fedforget.ml.job import Job, Meter, Outcome
+from fedforget.ml.methods.auto import auto
+from fedforget.ml.methods.conda import conda
+from fedforget.ml.methods.fedcare import fedcare
+from fedforget.ml.methods.retrain import retrain
+from fedforget.ml.network import TRAINING_PASSES, best_device
+from fedforget.ml.weights import Weights, as_registered, for_computing, is_finite
+from fedforget.protocol.findings import Cost, Findings
+from fedforget.protocol.parameters import (
+    AutoParameters,
+    CondaParameters,
+    ExternalParameters,
+    FedcareParameters,
+    Parameters,
+    RetrainParameters,
+)
+from fedforget_server.backend import Backend
+from fedforget_server.checkpoints.service import file_of, get_checkpoint
+from fedforget_server.jobs import publishing
+from fedforget_server.jobs.lifecycle import Lease
+from fedforget_server.models.service import get_model
+from fedforget_server.requests import planning, preflight
+from fedforget_server.requests.lookup import get_request
+from fedforget_server.requests.service import parameters_of
+from fedforget_worker import assembly
+from fedforget_worker.account import write_account
+from fedforget_worker.compute import Failure
+from fedforget_worker.files import JobFiles
+from fedforget_worker.progress import Progress
+
+logger = logging.getLogger(__name__)
+
+
+def attempt(backend: Backend, lease: Lease) -> Failure | None:
+    try:
+        _run(backend, lease)
+    except FedforgetError as error:
+        return Failure(str(error), may_pass=False)
+    except torch.OutOfMemoryError:
+        return Failure(
+            "The GPU ran out of memory. Use a larger one, or a worker without one.", True
+        )
+    except (DBAPIError, OSError, MinioException, HTTPError) as error:
+        logger.warning("Job %s met an outage", lease.job_id, exc_info=True)
+        return Failure(f"The database or the store failed ({type(error).__name__}).", True)
+    except Exception as error:  # most likely the operator's own model code
+        logger.exception("Job %s failed", lease.job_id)
+        return Failure(f"{type(error).__name__}: {error}", may_pass=False)
+    return None
+
+
+def _run(backend: Backend, lease: Lease) -> None:
+    with backend.write() as db:
+        row = lease.job(db)
+        request = get_request(db, row.request_id)
+        parameters = parameters_of(request)
+        plan = planning.plan(db, get_model(db, row.model_name), request.scope, request.position)
+        preflight.check(db, plan, request.method, parameters)
+        row.input_checkpoint_id, row.stage = plan.start.id, "loading"
+        if plan.stretch:
+            plan.stretch.sealed = True
+    with backend.blobs.workspace(plan.model.name) as space:
+        files = JobFiles(backend, lease, plan, space, best_device())
+        publishing.publish(backend, lease, plan, _compute(files, request.id, parameters))
+
+
+def _compute(files: JobFiles, request_id: str, parameters: Parameters) -> publishing.Result:
+    network, is_verified = assembly.build_network(files)
+    job, audit_holdout = assembly.build_jobs(
+        files, network, parameters, Progress(files.backend, files.lease)
+    )
+    assembly.check_ids_exist(files, job.federation, request_id)
+    probes, manifest = assembly.load_probes(files), files.plan.model.spec.manifest
+
+    def judge(outcome: Outcome) -> tuple[Weights, Findings, Cost]:
+        """What is audited is what is delivered: the weights in their registered types."""
+        weights, meter = as_registered(outcome.weights, manifest), Meter(job.federation)
+        if not is_finite(weights):
+            raise FedforgetError("The method diverged to NaN or infinity. Check its parameters.")
+        delivered, audit_job = (
+            for_computing(weights, files.device),
+            replace(job, holdout=audit_holdout),
+        )
+        return weights, audit(audit_job, delivered, probes, exact=outcome.exact), meter.read()
+
+    whole = Meter(job.federation)
+    outcome = _unlearn(files, job, parameters)
+    weights, findings, audit_cost = judge(outcome)
+    if isinstance(parameters, AutoParameters) and _must_retrain(parameters, outcome, findings):
+        note = {
+            "step": "auto",
+            "why": f"the verdict was {findings.verdict}, and passed is required",
+        }
+        full = retrain(job, parameters.rounds)
+        outcome = replace(full, steps=[*outcome.steps, note, *full.steps])
+        weights, findings, audit_cost = judge(outcome)
+    cost = whole.read()
+    job.report("publishing", 0)
+    fingerprint = network.fingerprint(weights)
+    passes = cost.flops / max(TRAINING_PASSES * network.forward_flops, 1)
+    return publishing.Result(
+        blob=files.stage(weights),
+        exact=outcome.exact,
+        findings=findings,
+        account=write_account(files.plan, job, outcome, findings, cost, audit_cost),
+        fingerprint=fingerprint.tolist() if is_verified and fingerprint.isfinite().all() else None,
+        uninvolved=[
+            name
+            for name, census in job.federation.census.items()
+            # Fewer records than it trained on: it may have deleted the data already.
+            if not any(census.forgotten_by_class)
+            and sum(census.retained_by_class) >= files.plan.clients[name].examples
+        ],
+        seconds_per_example=cost.seconds / passes if cost.exchanges and passes > 1 else None,
+    )
+
+
+def _unlearn(files: JobFiles, job: Job, parameters: Parameters) -> Outcome:
+    match parameters:
+        case AutoParameters():
+            return auto(job, parameters)
+        case CondaParameters():
+            return conda(job, parameters)
+        case FedcareParameters():
+            return fedcare(job, parameters)
+        case RetrainParameters():
+            return retrain(job, parameters.rounds)
+        case ExternalParameters():
+            with files.backend.read() as db:
+                given = get_checkpoint(db, parameters.checkpoint)
+            step = {"step": "external", "checkpoint": given.id, "sha256": given.sha256}
+            return Outcome(files.weights(file_of(given)), [step])
+
+
+def _must_retrain(parameters: AutoParameters, outcome: Outcome, findings: Findings) -> bool:
+    was_retrained = any(step["step"] == "retrain" for step in outcome.steps)
+    return parameters.require_passed and findings.verdict != "passed" and not was_retrained

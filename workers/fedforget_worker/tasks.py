@@ -1,0 +1,93 @@
+"""The Celery task. It holds the lease and watches over the process that computes."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Iterator
+
+from celery.worker import WorkController
+from sqlalchemy.exc import DBAPIError
+
+from fedforget_server.backend import Backend
+from fedforget_server.jobs import lifecycle
+from fedforget_server.jobs.lifecycle import Lease, LeaseLostError
+from fedforget_worker.compute import ComputeProcess, Failure
+
+logger = logging.getLogger(__name__)
+
+WATCH_INTERVAL = 0.25
+RENEWALS_PER_LEASE = 4
+
+
+class Worker:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.compute = ComputeProcess(backend.settings)
+        self.stopping, self.busy = threading.Event(), threading.Lock()
+
+    def run_jobs(self, model_name: str) -> None:
+        """Run a model's next job, if it has one. A message that comes twice does no harm."""
+        with self.busy:
+            lease = None if self.stopping.is_set() else lifecycle.claim(self.backend, model_name)
+            if lease is None:
+                return
+            logger.info("Job %s started", lease.job_id)
+            try:
+                self._see_through(lease)
+            except LeaseLostError:
+                logger.info("Job %s was cancelled, or taken over", lease.job_id)
+            finally:
+                self.compute.stop_if_busy(restart=not self.stopping.is_set())
+                self.backend.blobs.clear_abandoned_scratch()
+        self.backend.blobs.sweep()
+        lifecycle.wake(self.backend, model_name)
+
+    def _see_through(self, lease: Lease) -> None:
+        self.compute.begin(lease)
+        renewed_at = time.monotonic()
+        while not self.compute.has_ended(WATCH_INTERVAL):
+            if self.stopping.is_set():
+                with self.backend.write() as db:
+                    lifecycle.hand_back(db, lease.job(db))
+                return
+            try:
+                with self.backend.read() as db:
+                    if lease.is_fulfilled(db):
+                        continue
+                    lease.job(db)
+                since = time.monotonic() - renewed_at
+                if since > self.backend.settings.lease_seconds / RENEWALS_PER_LEASE:
+                    lifecycle.renew(self.backend, lease)
+                    renewed_at = time.monotonic()
+            except DBAPIError as error:  # the fence keeps the work safe, so let it go on
+                logger.warning("The lease on %s was not renewed: %s", lease.job_id, error.orig)
+        if failure := self.compute.failure():
+            self._record(lease, failure)
+
+    def _record(self, lease: Lease, failure: Failure) -> None:
+        with self.backend.write() as db:
+            record = lifecycle.retry_later if failure.may_pass else lifecycle.fail
+            record(db, lease.job(db), failure.message)
+
+
+@contextlib.contextmanager
+def running(backend: Backend) -> Iterator[threading.Thread]:
+    """A Celery worker in a thread. On the way out, it hands back the job that it was running."""
+    worker, app = Worker(backend), backend.celery
+
+    def run_jobs(model_name: str) -> None:
+        worker.run_jobs(model_name)
+
+    app.task(name=lifecycle.RUN_JOBS, shared=False)(run_jobs)
+    app.set_default()  # Celery finds tasks through its current app, which is per thread
+    controller = WorkController(app=app, pool="solo", concurrency=1, quiet=True)
+    thread = threading.Thread(target=controller.start, name="celery", daemon=True)
+    worker.compute.start()
+    thread.start()
+    try:
+        yield thread
+    finally:
+        worker.stopping.set()
+        with worker.busy:
+            worker.compute.stop()
