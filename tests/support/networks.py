@@ -1,0 +1,43 @@
+"""Operators' own models."""
+
+import torch
+from torch import nn
+
+
+class Tied(nn.Module):
+    """Tied weights, BatchNorm, and a `.view` that channels-last would break."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(64, 32)
+        self.norm = nn.BatchNorm1d(32)
+        self.middle, self.again = nn.Linear(32, 32), nn.Linear(32, 32)
+        self.again.weight = self.middle.weight
+        self.out = nn.Linear(32, 10)
+
+    def forward(self, inputs):
+        hidden = self.norm(self.first(inputs.view(len(inputs), -1))).relu()
+        return self.out(self.again(self.middle(hidden).relu()).relu())
+
+
+def tied():
+    return Tied()
+
+
+def convolutional_head():
+    return nn.Sequential(
+        nn.Conv2d(1, 8, 3),
+        nn.BatchNorm2d(8),
+        nn.ReLU(),
+        nn.Conv2d(8, 10, 3),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+    )
+
+
+def pretrained():
+    """Loads the same "trained" weights each time it is built."""
+    net = nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
+    with torch.no_grad():
+        net[1].weight.copy_(torch.linspace(-1, 1, 640).view(10, 64))
+    return net
