@@ -30,14 +30,9 @@ def read_ids(path: Path, column: str | None = None) -> list[str]:
     ids = []
     for line, row in rows.items():
         value = row[index] if index < len(row) else ""
-        if (
-            line < heading_line
-            and value
-            and not re.search(r"[\s:#=]", value)
-            and len(set(row)) <= 2
-        ):
+        if line < heading_line and _might_be_an_id(value, rows[heading_line]):
             raise FedforgetError(
-                f'{path}, line {line}: "{value}" stands above the heading. Is it an id, or a title? '
+                f'{path}, line {line}: "{value}" stands above the heading. Is it an id? '
                 "Move it below, or remove it."
             )
         if line > heading_line:
@@ -49,6 +44,11 @@ def read_ids(path: Path, column: str | None = None) -> list[str]:
     if not ids:
         raise FedforgetError(f"{path} holds no ids.")
     return list(dict.fromkeys(ids))
+
+
+def _might_be_an_id(value: str, headings: Row) -> bool:
+    is_one_word = bool(re.fullmatch(r"[^\s:#=]+", value))
+    return is_one_word and (len(headings) == 1 or any(map(str.isdigit, value)))
 
 
 def _text(path: Path) -> list[Row]:

@@ -192,3 +192,19 @@ def test_a_request_is_overdue_until_it_is_purged(server, model):
     assert listed(overdue=True) == [late.id]
     late.purge()
     assert listed(overdue=True) == []
+
+
+def test_a_checkpoint_from_elsewhere_cannot_bring_back_an_earlier_erasure(server, federation):
+    model = federation.record(server.service)
+    with_oslo = {name: r[r.labels != 7] for name, r in federation.clients.items()}
+    smuggled = model.upload_checkpoint(federation.train(federation.start, with_oslo, 12)[-1][1])
+    request = {"classes": [7], "method": "external", "parameters": {"checkpoint": smuggled.id}}
+
+    def verdict():
+        return server.finish(model, **request).cancel().verdict
+
+    assert verdict() == "passed"
+    earlier = server.finish(model, clients=["oslo"])
+    assert verdict() == "failed"
+    earlier.promote()
+    assert verdict() == "inconclusive"

@@ -5,19 +5,8 @@ import pytest
 import torch
 
 from fedforget.ml.weights import weighted_average
-from fedforget_server.checkpoints.service import get_checkpoint
-from fedforget_server.rounds import history, sums
-from tests.support.checks import refused, stored_keys
+from tests.support.checks import read_sums, refused, stored_keys
 from tests.support.federation import Tiny
-
-
-def read_sums(server, tiny):
-    backend = server.backend
-    with backend.read() as db, backend.blobs.workspace(tiny.name) as space:
-        stretch_id = get_checkpoint(db, tiny.model.refresh().head).stretch_id
-        stretch, rows = history.get_stretch(db, stretch_id), history.client_sums(db, stretch_id)
-        by_client = {name: (sums.read(space, row.blob), row.rounds) for name, row in rows.items()}
-        return {**by_client, "all": (sums.read(space, stretch.totals), stretch.updates)}
 
 
 def test_folded_sums_match_a_direct_pass_over_the_deltas(server, tiny):

@@ -16,7 +16,7 @@ from tests.support.processes import FACTORIES
 
 TRAINING = Training(lr=0.03, momentum=0.9, batch_size=16)
 NAMES = ["oslo", "turin", "lyon", "graz"]
-CLASSES = "zero one two three four five six seven eight nine".split()
+CLASSES = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 
 
 def unique_name():

@@ -30,10 +30,9 @@ from fedforget_server.backend import Backend
 from fedforget_server.checkpoints.service import file_of, get_checkpoint
 from fedforget_server.jobs import publishing
 from fedforget_server.jobs.lifecycle import Lease
-from fedforget_server.models.service import get_model
-from fedforget_server.requests import planning, preflight
+from fedforget_server.requests import preflight
 from fedforget_server.requests.lookup import get_request
-from fedforget_server.requests.service import parameters_of
+from fedforget_server.requests.service import parameters_of, plan_for
 from fedforget_worker import assembly
 from fedforget_worker.account import write_account
 from fedforget_worker.compute import Failure
@@ -66,7 +65,7 @@ def _run(backend: Backend, lease: Lease) -> None:
         row = lease.job(db)
         request = get_request(db, row.request_id)
         parameters = parameters_of(request)
-        plan = planning.plan(db, get_model(db, row.model_name), request.scope, request.position)
+        plan = plan_for(db, request)
         preflight.check(db, plan, request.method, parameters)
         row.input_checkpoint_id, row.stage = plan.start.id, "loading"
         if plan.stretch:
@@ -106,6 +105,8 @@ def _compute(files: JobFiles, request_id: str, parameters: Parameters) -> publis
         full = retrain(job, parameters.rounds)
         outcome = replace(full, steps=[*outcome.steps, note, *full.steps])
         weights, findings, audit_cost = judge(outcome)
+    if isinstance(parameters, ExternalParameters) and files.plan.start.forgets:
+        findings = _doubting_earlier_erasures(findings)
     cost = whole.read()
     job.report("publishing", 0)
     fingerprint = network.fingerprint(weights)
@@ -142,6 +143,17 @@ def _unlearn(files: JobFiles, job: Job, parameters: Parameters) -> Outcome:
                 given = get_checkpoint(db, parameters.checkpoint)
             step = {"step": "external", "checkpoint": given.id, "sha256": given.sha256}
             return Outcome(files.weights(file_of(given)), [step])
+
+
+def _doubting_earlier_erasures(findings: Findings) -> Findings:
+    if findings.verdict == "failed":
+        return findings
+    reason = (
+        "This checkpoint was made elsewhere, so it may hold data that an earlier request removed, "
+        "and that can no longer be tested. Retraining here would settle it."
+    )
+    others = findings.reasons if findings.verdict == "inconclusive" else []
+    return replace(findings, verdict="inconclusive", reasons=[*others, reason])
 
 
 def _must_retrain(parameters: AutoParameters, outcome: Outcome, findings: Findings) -> bool:

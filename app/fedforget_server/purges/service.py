@@ -24,7 +24,6 @@ from fedforget_server.models.tables import Model
 from fedforget_server.problems import ConflictError, UnavailableError
 from fedforget_server.purges import inventory as inventories
 from fedforget_server.purges.inventory import Inventory
-from fedforget_server.requests import standing
 from fedforget_server.requests.lookup import get_request, record_event
 from fedforget_server.requests.tables import UnlearnRequest
 from fedforget_server.rounds import history, sums
@@ -66,9 +65,9 @@ def _check_allowed(db: Session, request: UnlearnRequest) -> None:
     if request.promoted_at is None:
         raise ConflictError("not-promoted", f"Promote request {request.id} before purging it.")
     # Old checkpoints and totals are shared, so any purge would destroy some of what is held.
-    for other in standing.requests_in_force(db, request.model_name):
-        if other.legal_hold:
-            raise ConflictError("legal-hold", f"Request {other.id} is under a legal hold.")
+    held = select(UnlearnRequest.id).filter_by(model_name=request.model_name, legal_hold=True)
+    if held_id := db.scalar(held):
+        raise ConflictError("legal-hold", f"Request {held_id} is under a legal hold.")
     running = select(Job).filter_by(model_name=request.model_name).where(Job.state.in_(LEASED))
     if job := db.scalar(running):
         raise ConflictError(
@@ -173,12 +172,12 @@ def _switch(db: Session, inventory: Inventory, replacements: Replacements) -> No
 
 
 def _erase_words(db: Session, request: UnlearnRequest) -> None:
-    """Also those of withdrawn or duplicate requests for the very same data."""
+    """Also those of withdrawn or promoted requests for the very same data."""
     same = select(UnlearnRequest).filter_by(
         model_name=request.model_name, scope_digest=request.scope_digest
     )
     for each in db.scalars(same):
-        if each is request or each.cancelled:
+        if each.promoted_at or each.cancelled:
             each.secrets = None
             events = select(Event.seq).filter_by(request=each.id)
             db.execute(delete(EventNote).where(EventNote.seq.in_(events)))

@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 from fedforget.protocol.api.requests import ExtensionIn, LegalHoldIn
 from fedforget_server.problems import ConflictError
 from fedforget_server.requests.lookup import record_event
-from fedforget_server.requests.tables import RequestSecrets, UnlearnRequest
+from fedforget_server.requests.tables import UnlearnRequest
 
 
 def due_date(received_on: date, extension_months: int = 0) -> date:
@@ -16,20 +16,21 @@ def due_date(received_on: date, extension_months: int = 0) -> date:
     return received_on + relativedelta(months=1 + extension_months)
 
 
-def _before_the_purge(request: UnlearnRequest) -> RequestSecrets:
-    if request.secrets is None:
-        raise ConflictError("already-purged", f"Request {request.id} has been purged.")
-    return request.secrets
+def _purged(request: UnlearnRequest) -> ConflictError:
+    return ConflictError("already-purged", f"The data of request {request.id} has been purged.")
 
 
 def extend(db: Session, request: UnlearnRequest, body: ExtensionIn, actor: str) -> None:
-    _before_the_purge(request).extension_reason = body.reason
+    if request.secrets is None:
+        raise _purged(request)
+    request.secrets.extension_reason = body.reason
     request.due_on = due_date(request.received_on, body.months)
     due_on = request.due_on.isoformat()
     record_event(db, actor, "request.extended", request, due_on=due_on, note=body.reason)
 
 
 def set_hold(db: Session, request: UnlearnRequest, body: LegalHoldIn, actor: str) -> None:
-    _before_the_purge(request)
+    if request.purge_record:
+        raise _purged(request)
     request.legal_hold = body.held
     record_event(db, actor, "request.legal-hold-set", request, held=body.held, note=body.reason)

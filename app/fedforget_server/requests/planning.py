@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from sqlalchemy.orm import Session
 
+from fedforget.protocol.parameters import Method
 from fedforget.protocol.scope import Scope
 from fedforget_server.checkpoints.service import get_checkpoint, get_head
 from fedforget_server.checkpoints.tables import Checkpoint
@@ -47,11 +48,14 @@ class Plan:
         return self.members - self.exclude.clients
 
 
-def plan(db: Session, model: Model, scope: Scope, position: int | None = None) -> Plan:
+def plan(
+    db: Session, model: Model, scope: Scope, method: Method, position: int | None = None
+) -> Plan:
     """For the request at `position`, or for one that is yet to be accepted."""
     in_force = standing.requests_in_force(db, model.name)
     earlier = [r for r in in_force if position is None or r.position < position]
-    start = _starting_point(db, model, scope, earlier)
+    # A checkpoint made elsewhere builds on no earlier result, so it is audited for those too.
+    start = _starting_point(db, model, scope, [] if method == "external" else earlier)
     outstanding = [request for request in earlier if request.id not in start.forgets]
     forget = scope | standing.combined_scope(outstanding)
     return Plan(

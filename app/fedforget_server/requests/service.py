@@ -37,12 +37,17 @@ def parameters_of(request: UnlearnRequest) -> Parameters:
     return PARAMETER_ADAPTERS[request.method].validate_python(request.parameters)
 
 
+def plan_for(db: Session, request: UnlearnRequest) -> planning.Plan:
+    model = get_model(db, request.model_name)
+    return planning.plan(db, model, request.scope, request.method, request.position)
+
+
 def preview(backend: Backend, body: UnlearnRequestIn, caller: Caller) -> Preflight:
     """Also where ids are looked up: that reads a data set, so it stays outside the write lock."""
     assert body.parameters is not None
     with backend.read() as db:
         model = get_model(db, body.model, caller)
-        plan = planning.plan(db, model, scopes.named(db, model, body)[0])
+        plan = planning.plan(db, model, scopes.named(db, model, body)[0], body.method)
         scopes.check_something_remains(plan)
         answer = preflight.preflight(db, plan, body.method, body.parameters)
         known = standing.combined_scope(standing.requests_in_force(db, model.name))
@@ -67,7 +72,7 @@ def accept(backend: Backend, body: UnlearnRequestIn, caller: Caller, key: str | 
         if twin := _twin_of(db, model, request):
             record_event(db, caller.id, "request.repeated", twin)
             return twin.id
-        plan = planning.plan(db, model, scope)
+        plan = planning.plan(db, model, scope, body.method)
         scopes.check_something_remains(plan)
         preflight.check(db, plan, body.method, body.parameters)
         db.add(request)
@@ -162,7 +167,7 @@ def retry(db: Session, request_id: str, caller: Caller, key: str | None, *, dry_
     if request.job.state not in FINISHED:
         raise ConflictError("still-running", f"Request {request.id} is {request.job.state}.")
     parameters = parameters_of(request)
-    plan = planning.plan(db, get_model(db, request.model_name), request.scope, request.position)
+    plan = plan_for(db, request)
     scopes.check_something_remains(plan)
     preflight.check(db, plan, request.method, parameters)
     if dry_run:

@@ -8,7 +8,7 @@ from fedforget.protocol.fields import Strict, setting
 Method = Literal["auto", "conda", "fedcare", "retrain", "external"]
 
 # Costs that the preflight quotes.
-AUTO_FIRST_SHARE = 0.15
+AUTO_FIRST_SHARE = 0.19
 AUDIT_ROUNDS = 6
 
 

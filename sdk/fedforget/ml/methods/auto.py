@@ -26,8 +26,8 @@ from fedforget.protocol.parameters import (
     FedcareParameters,
 )
 
-STAGE_SHARES = (AUTO_FIRST_SHARE, 0.2, 0.25, 0.4)  # of a full retraining
-CLOSE_ENOUGH = 0.01
+STAGE_SHARES = (AUTO_FIRST_SHARE, 0.2, 0.25, 0.36)  # of a full retraining
+CLOSE_ENOUGH = 0.015
 LEAST_GAIN = 0.005
 FEWEST_TUNING_RECORDS, MOST_TUNING_RECORDS = 100, 3000
 

@@ -3,13 +3,12 @@
 import bisect
 import math
 from collections.abc import Callable
-from functools import cache
 
 import torch
 from torch import Tensor
 
 from fedforget.errors import FedforgetError
-from fedforget.ml import statistics
+from fedforget.ml import statistics, utility
 from fedforget.ml.job import History, Job, Outcome
 from fedforget.ml.methods.recovery import recover
 from fedforget.ml.records import Records
@@ -18,7 +17,8 @@ from fedforget.protocol.parameters import CondaParameters
 
 # Shares of the weights to try, from 0.01% to 20%.
 SHARES = tuple(0.2 * 0.9**step for step in reversed(range(73)))
-ACCURACY_BUDGET = 0.01
+ACCURACY_BUDGET = 0.02  # for the top of the drop's 95% interval
+SLIGHT_DROP = 0.0065  # enough by itself, or a small hold-out would allow nothing
 FEWEST_TUNING_RECORDS, MOST_TUNING_RECORDS = 30, 3000
 BLIND_SHARE, BLIND_NORM_SHARE = 0.03, 0.08
 RATIOS_SAMPLED = 2**20
@@ -58,7 +58,7 @@ def conda(job: Job, parameters: CondaParameters) -> Outcome:
     elif job.holdout is not None and len(job.holdout) >= FEWEST_TUNING_RECORDS:
         is_safe = _keeps_accuracy(job, job.holdout[:MOST_TUNING_RECORDS], dampened)
         alpha = _largest(_cut_offs(ratio, SHARES), is_safe)
-        why = f"the largest that costs at most {ACCURACY_BUDGET:.1%} of accuracy on the hold-out"
+        why = "the largest that keeps accuracy on the hold-out"
     else:
         shares = tuple(share for share in SHARES if share <= BLIND_SHARE)
         alpha = _largest(_cut_offs(ratio, shares), _moves_little(job, dampened))
@@ -91,12 +91,16 @@ def _keeps_accuracy(
 ) -> Callable[[float], bool]:
     tuning = holdout[~holdout.has_label(job.federation.exclude.classes)]
 
-    @cache
-    def right(alpha: float) -> int:
-        logits = job.network.logits(dampened(alpha), tuning)
-        return int(statistics.is_right(logits, tuning.labels).sum())
+    def right(weights: Weights) -> Tensor:
+        return statistics.is_right(job.network.logits(weights, tuning), tuning.labels)
 
-    return lambda alpha: right(0.0) - right(alpha) <= ACCURACY_BUDGET * len(tuning)
+    before = right(job.original)
+
+    def is_safe(alpha: float) -> bool:
+        drop = utility.weighted_drop(before, right(dampened(alpha)), torch.ones(len(tuning)))
+        return drop is not None and (drop.high <= ACCURACY_BUDGET or drop.value <= SLIGHT_DROP)
+
+    return is_safe
 
 
 def _moves_little(job: Job, dampened: Callable[[float], Weights]) -> Callable[[float], bool]:

@@ -1,0 +1,162 @@
+"""What a stranger does: the command line, offline, with nothing but files."""
+
+import base64
+import json
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from cryptography.hazmat.primitives import serialization as pem
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from fedforget import VerificationError
+from fedforget.evidence import chain, statements
+from fedforget.evidence.verification import verify_file
+from fedforget_server.audit import keys
+from tests.support.federation import Tiny
+from tests.support.processes import run_cli
+
+VERSION_1 = Path(__file__).parent / "evidence-v1"
+
+
+@pytest.fixture(scope="module")
+def made(server, tmp_path_factory):
+    folder, tiny = tmp_path_factory.mktemp("evidence"), Tiny(server.service)
+    tiny.train("a", "b")
+    request = server.finish(tiny.model, clients=["a"])
+    request.download(folder / "weights")
+    request.download_report(folder / "report.json")
+    tiny.model.download_head(folder / "other-weights")
+    (folder / "scope.json").write_bytes(
+        server.http.get(f"/unlearn-requests/{request.id}/scope").content
+    )
+    server.service.rotate_signing_key()
+    (folder / "head.json").write_text(json.dumps(server.service.log_head()))
+    server.service.export_log(folder / "log.jsonl")
+    request.download_evidence(folder / "bundle.zip")
+    (folder / "key.pem").write_text(server.service.signing_keys())
+    return folder
+
+
+@pytest.fixture
+def files(made, tmp_path):
+    return Path(shutil.copytree(made, tmp_path / "copy"))
+
+
+def test_a_report_verifies_after_rotation_without_torch_or_http(files):
+    arguments = ["verify", "report.json", "--key", "key.pem", "--checkpoint", "weights"]
+    command = [
+        sys.executable,
+        "-X",
+        "importtime",
+        "-m",
+        "fedforget",
+        *arguments,
+        "--scope",
+        "scope.json",
+    ]
+    done = subprocess.run(command, cwd=files, capture_output=True, text=True, check=True)
+
+    assert "Its verdict is: inconclusive" in done.stdout
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "cryptography" in imported
+    assert not imported & {"torch", "httpx", "sqlalchemy"}
+
+
+def test_the_signature_is_plain_dsse_that_needs_none_of_our_code(files):
+    envelope = json.loads((files / "head.json").read_text())
+    payload, kind = base64.b64decode(envelope["payload"]), envelope["payloadType"].encode()
+    signed = b"DSSEv1 %d %b %d %b" % (len(kind), kind, len(payload), payload)
+    key = pem.load_pem_public_key((files / "key.pem").read_bytes())
+    key.verify(base64.b64decode(envelope["signatures"][0]["sig"]), signed)
+    assert json.loads(payload)["_type"] == "https://in-toto.io/Statement/v1"
+
+
+def test_evidence_of_format_1_always_verifies():
+    verified = verify_file(VERSION_1 / "bundle.zip", VERSION_1 / "key.pem")
+    assert (len(verified.checks), verified.verdict) == (3, "passed")
+
+
+def test_an_edited_report_fails(files):
+    envelope = json.loads((files / "report.json").read_text())
+    forged = base64.b64decode(envelope["payload"]).replace(b'"inconclusive"', b'"passed"')
+    envelope["payload"] = base64.b64encode(forged).decode()
+    (files / "report.json").write_text(json.dumps(envelope))
+
+    done = run_cli("verify", files / "report.json", "--key", files / "key.pem", "--json")
+    assert (done.returncode, json.loads(done.stdout)["genuine"]) == (1, False)
+    assert "edited" in done.stderr
+
+
+def test_a_swapped_checkpoint_another_scope_and_a_wrong_key_fail(files):
+    report, key, scope = files / "report.json", files / "key.pem", files / "scope.json"
+    with pytest.raises(VerificationError, match="Wrong checkpoint"):
+        verify_file(report, key, checkpoint=files / "other-weights")
+    scope.write_text(scope.read_text().replace('["a"]', '["b"]'))
+    with pytest.raises(VerificationError, match="Wrong scope"):
+        verify_file(report, key, scope=scope)
+    stranger = Ed25519PrivateKey.generate().public_key()
+    key.write_bytes(stranger.public_bytes(pem.Encoding.PEM, pem.PublicFormat.SubjectPublicKeyInfo))
+    with pytest.raises(VerificationError, match="Wrong key"):
+        verify_file(report, key)
+
+
+def edited(line):
+    return json.dumps({**json.loads(line), "actor": "someone-else"})
+
+
+def rehashed(line):
+    event = json.loads(edited(line))
+    return json.dumps({**event, "hash": chain.event_hash(event)})
+
+
+@pytest.mark.parametrize(
+    ("tamper", "message"),
+    [
+        (lambda lines: [*lines[:2], edited(lines[2]), *lines[3:]], "Event 3 was edited"),
+        (lambda lines: [*lines[:2], rehashed(lines[2]), *lines[3:]], "Event 3 or 4 was edited"),
+        (lambda lines: [*lines[:-2], rehashed(lines[-2]), lines[-1]], "edited"),
+        (lambda lines: lines[:2] + lines[3:], "Event 3 was dropped"),
+        (lambda lines: lines[1:], "Event 1 was dropped"),
+        (lambda lines: [*lines[:2], lines[3], lines[2], *lines[4:]], "reordered"),
+        (lambda lines: lines[:-3], "cut off"),
+        (lambda lines: lines[:-3] + lines[-1:], "cut off"),
+        (lambda lines: [*lines[:-1], lines[-1][:50]], "cut off"),
+        (lambda lines: [], "cut off"),
+        (lambda lines: [*lines, lines[0]], "added"),
+    ],
+)
+def test_each_tampering_with_the_log_is_named(files, tamper, message):
+    log = files / "log.jsonl"
+    assert verify_file(log, files / "key.pem").checks
+    log.write_text("\n".join(tamper(log.read_text().splitlines())))
+    with pytest.raises(VerificationError, match=message):
+        verify_file(log, files / "key.pem")
+
+
+@pytest.mark.parametrize(("kept_events", "message"), [(None, "rewritten"), (3, "cut off")])
+def test_a_kept_head_catches_even_the_holder_of_the_key(server, files, kept_events, message):
+    log, previous, lines = files / "log.jsonl", chain.GENESIS, []
+    for line in log.read_text().splitlines()[:-1][:kept_events]:
+        event = {**json.loads(edited(line)), "previous": previous}
+        previous = event["hash"] = chain.event_hash(event)
+        lines.append(json.dumps(event))
+    with server.backend.read() as db:
+        key = keys.current(db, server.backend.settings)
+    head = statements.sign(chain.head_statement(len(lines), previous, "now"), key)
+    log.write_text("\n".join([*lines, json.dumps(head)]))
+
+    assert verify_file(log, files / "key.pem").checks
+    with pytest.raises(VerificationError, match=message):
+        verify_file(log, files / "key.pem", kept=[files / "head.json"])
+
+
+def test_a_bundle_needs_its_log(files):
+    assert len(verify_file(files / "bundle.zip", files / "key.pem").checks) == 2
+    with zipfile.ZipFile(files / "bundle.zip", "w") as bundle:
+        bundle.write(files / "report.json", "report.json")
+    with pytest.raises(VerificationError, match="not a whole evidence bundle"):
+        verify_file(files / "bundle.zip", files / "key.pem")

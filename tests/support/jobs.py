@@ -1,0 +1,25 @@
+"""Jobs run in the test's own process, with no service."""
+
+from dataclasses import replace
+
+from fedforget.ml.federation import Federation, RecordedRound
+from fedforget.ml.job import Job
+from fedforget.ml.sites.local import LocalSite
+from fedforget.protocol.scope import Scope, hash_record_id
+
+ID_KEY = "00" * 32
+
+
+def records_scope(client, ids):
+    return Scope(records={client: frozenset(hash_record_id(ID_KEY, name) for name in ids)})
+
+
+def job_for(federation, scope, network=None, **changes):
+    network = network or federation.network
+    sites = {
+        name: LocalSite(network, records, federation.ids[name], ID_KEY)
+        for name, records in federation.clients.items()
+    }
+    schedule = [RecordedRound(list(sites))] * len(federation.rounds)
+    together = Federation(network, sites, list(sites), scope, scope, schedule)
+    return replace(Job(together, federation.original, federation.test), **changes)

@@ -1,0 +1,107 @@
+"""The job row is the truth, whatever happens to the processes."""
+
+import signal
+
+import pytest
+
+from fedforget import JobError
+from fedforget_server.jobs import lifecycle, reconciler
+from fedforget_worker import execution
+from tests.support.checks import stored_keys
+from tests.support.federation import Tiny
+from tests.support.processes import Server, wait_until
+
+LONG = {"clients": ["oslo"], "method": "retrain", "parameters": {"rounds": 60}}
+
+
+def wait_until_under_way(request):
+    wait_until(lambda: request.refresh().progress > 0.05)
+    assert request.state == "running"
+
+
+def published(server, request):
+    return len(list(server.service.audit_log(request=request.id, action="job.succeeded")))
+
+
+def test_after_kill_9_retraining_resumes_to_the_same_result(federation, tmp_path):
+    with Server(tmp_path) as server:
+        calm = federation.record(server.service).forget(**LONG).wait()
+        request = federation.record(server.service).forget(**LONG)
+        wait_until_under_way(request)
+        server.process.kill()
+        server.process.start()
+
+        assert request.wait(60).report()["steps"][0]["resumed_after_round"] > 0
+        results = [server.service.checkpoint(r.info.checkpoint_id) for r in (calm, request)]
+        assert results[0].sha256 == results[1].sha256
+        assert published(server, request) == 1
+
+
+def test_cancel_stops_running_work_and_leaves_nothing(embedded, federation):
+    model = federation.record(embedded.service)
+    keys = stored_keys(embedded, model)
+    request = model.forget(**LONG | {"parameters": {"rounds": 100_000}})
+    wait_until(lambda: stored_keys(embedded, model) != keys)
+
+    with pytest.raises(JobError, match="cancelled"):
+        request.cancel().wait()
+    tiny = Tiny(embedded.service)
+    tiny.train("a", "b")
+    tiny.model.forget(clients=["a"]).wait(60)  # the one worker is free again
+    wait_until(lambda: stored_keys(embedded, model) == keys, 10)
+
+
+def test_a_worker_that_lost_its_lease_publishes_nothing(server, tiny):
+    tiny.train("a", "b")
+    request = tiny.model.forget(clients=["a"])
+    stale = lifecycle.claim(server.backend, tiny.name)
+    assert lifecycle.claim(server.backend, tiny.name) is None  # a message that came twice
+    with server.backend.write() as db:
+        lifecycle.retry_later(db, stale.job(db), "frozen")
+    current = lifecycle.claim(server.backend, tiny.name)
+
+    assert "no longer" in execution.attempt(server.backend, stale).message
+    assert execution.attempt(server.backend, current) is None
+    assert [c.kind for c in tiny.model.checkpoints()].count("unlearned") == 1
+    assert published(server, request) == 1
+
+
+def test_a_job_that_keeps_losing_its_worker_fails_and_can_be_retried(server, tiny, monkeypatch):
+    monkeypatch.setattr(lifecycle, "LONGEST_BACK_OFF", 0)
+    tiny.train("a", "b")
+    request = tiny.model.forget(clients=["a"])
+    while lifecycle.claim(server.backend, tiny.name):
+        reconciler.reclaim(server.backend, every_lease=True)
+
+    with pytest.raises(JobError, match="tried 5 times"):
+        request.wait(0)
+    request.retry()
+    server.run_next_job(tiny.model)
+    assert request.wait(0).state == "succeeded"
+
+
+def test_on_the_real_stack_a_job_outlives_its_broker_and_two_workers(stack, federation, tmp_path):
+    with Server(tmp_path, lease_seconds=3, **stack.fresh_settings()) as server:
+        model = federation.record(server.service)
+        stack.redis.kill()
+        request = model.forget(**LONG | {"parameters": {"rounds": 150}})
+        assert server.http.get("/readyz").status_code == 503
+        stack.redis.start()
+
+        def job():
+            return server.http.get(f"/jobs/{request.job_id}").json()
+
+        leaving = server.start_worker()
+        wait_until_under_way(request)
+        leaving.stop()
+        assert (job()["state"], job()["tries"]) == ("queued", 0)  # handed back at once
+        frozen = server.start_worker()
+        wait_until(lambda: job()["state"] == "running")
+        frozen.child.send_signal(signal.SIGSTOP)
+        server.start_worker()
+        wait_until(lambda: job()["tries"] == 2)
+        frozen.child.send_signal(signal.SIGCONT)
+
+        request.wait(120)
+        assert published(server, request) == 1
+        assert [c.kind for c in model.checkpoints()].count("unlearned") == 1
