@@ -10,16 +10,28 @@ install: .venv/.installed
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
 
+# The SDK by itself, beside Flower, whose pins the server's packages need not meet. It borrows
+# torch from .venv, to save a second copy of several gigabytes.
+.venv-flower/.installed: sdk/pyproject.toml .venv/.installed
+	rm -rf .venv-flower
+	$(PYTHON) -m venv .venv-flower
+	.venv-flower/bin/pip install --quiet --editable sdk "flwr~=1.42.0"
+	.venv-flower/bin/pip check
+	echo $(CURDIR)/.venv/lib/python3*/site-packages \
+		> "$$(echo .venv-flower/lib/python3*/site-packages)/zz-borrowed.pth"
+	touch $@
+
 demo: install
 	$(BIN)/fedforget demo
 
-test: install
+test: .venv-flower/.installed
 	$(BIN)/pytest
 
-lint: install
+lint: .venv-flower/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --exclude sdk/fedforget/flower
+	$(BIN)/mypy --python-executable .venv-flower/bin/python --package fedforget.flower
 	$(BIN)/lint-imports
 
 format: install

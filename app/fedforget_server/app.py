@@ -2,32 +2,44 @@
 
 import contextlib
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI
 
 from fedforget import __version__
 from fedforget.protocol.api.common import Problem
-from fedforget_server import health, problems
+from fedforget_server import background, health, problems
 from fedforget_server.access import routes as access
 from fedforget_server.audit import keys, log
 from fedforget_server.audit import routes as audit
 from fedforget_server.backend import Backend
 from fedforget_server.checkpoints import routes as checkpoints
+from fedforget_server.console import (
+    form_routes,
+    log_routes,
+    model_routes,
+    request_routes,
+    session_routes,
+)
 from fedforget_server.datasets import routes as datasets
 from fedforget_server.jobs import reconciler
 from fedforget_server.jobs import routes as jobs
 from fedforget_server.limits import BodyLimit
 from fedforget_server.models import client_routes
 from fedforget_server.models import routes as models
+from fedforget_server.request_log import RequestLog
 from fedforget_server.requests import action_routes
 from fedforget_server.requests import routes as requests
 from fedforget_server.rounds import routes as rounds
 from fedforget_server.sites import routes as sites
+from fedforget_server.webhooks import delivery
+from fedforget_server.webhooks import routes as webhooks
 
 FEATURES = (
     *(models, client_routes, checkpoints, rounds, datasets),
-    *(requests, action_routes, jobs, sites, audit, access, health),
+    *(requests, action_routes, jobs, sites, audit, access, webhooks, health),
+    *(session_routes, request_routes, form_routes, model_routes, log_routes),
 )
 PROBLEM: dict[str, Any] = {
     "description": "RFC 9457 problem details.",
@@ -48,7 +60,10 @@ def prepare(backend: Backend) -> None:
 def create_app(backend: Backend) -> FastAPI:
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        with reconciler.running(backend):
+        with (
+            background.repeating("reconciler", reconciler.Reconciler(backend)),
+            background.repeating("webhook sender", partial(delivery.deliver_due, backend)),
+        ):
             yield
 
     app = FastAPI(
@@ -63,6 +78,7 @@ def create_app(backend: Backend) -> FastAPI:
     )
     app.state.backend = backend
     app.add_middleware(BodyLimit, most=backend.settings.max_json_bytes)
+    app.add_middleware(RequestLog)
     problems.install(app)
     for feature in FEATURES:
         app.include_router(feature.router)

@@ -6,10 +6,13 @@ from typing import Annotated
 from celery import Celery
 from fastapi import Depends, Request
 
+from fedforget_server.access.rate import RateLimit
 from fedforget_server.database import Database
 from fedforget_server.settings import Settings
 from fedforget_server.storage.blobs import Blobs
 from fedforget_server.storage.stores import FolderStore, S3Store, Store
+
+DATABASE_FILE = "fedforget.db"
 
 
 class Backend:
@@ -20,7 +23,7 @@ class Backend:
         self.database = Database(
             settings.database_url.get_secret_value()
             if settings.database_url
-            else f"sqlite:///{folder / 'fedforget.db'}"
+            else f"sqlite:///{folder / DATABASE_FILE}"
         )
         self.store: Store = (
             S3Store(settings.store_url.get_secret_value())
@@ -28,6 +31,7 @@ class Backend:
             else FolderStore(folder / "objects")
         )
         self.blobs = Blobs(self.database, self.store, folder / "scratch")
+        self.rate_limit = RateLimit(settings.max_requests_per_second)
         self.read, self.write = self.database.read, self.database.write
 
     @cached_property
@@ -39,7 +43,6 @@ class Backend:
         app.conf.update(
             accept_content=["json"],
             task_ignore_result=True,
-            task_default_queue="fedforget",
             task_publish_retry=False,  # the reconciler sends it again
             worker_prefetch_multiplier=1,
             worker_enable_remote_control=False,

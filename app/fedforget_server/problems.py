@@ -2,8 +2,9 @@
 
 import errno
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from http import HTTPStatus
+from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
@@ -62,6 +63,10 @@ class InvalidError(RefusalError):
     status = HTTPStatus.UNPROCESSABLE_ENTITY
 
 
+class TooManyError(RefusalError):
+    status = HTTPStatus.TOO_MANY_REQUESTS
+
+
 class UnavailableError(RefusalError):
     status = HTTPStatus.SERVICE_UNAVAILABLE
 
@@ -78,6 +83,15 @@ def problem(
     return JSONResponse(body.model_dump(), status, headers, PROBLEM_JSON)
 
 
+def describe_faults(faults: Sequence[Mapping[str, Any]], skip: int = 0) -> str:
+    """The first few of pydantic's errors. `skip` drops FastAPI's "body" or "query" from each."""
+    return "; ".join(
+        f"{'.'.join(map(str, fault['loc'][skip:])) or 'request'}: "
+        f"{fault['msg'].removeprefix('Value error, ')}"
+        for fault in faults[:5]
+    )
+
+
 def install(app: FastAPI) -> None:
     @app.exception_handler(RefusalError)
     async def refused(_: Request, error: RefusalError) -> Response:
@@ -85,12 +99,7 @@ def install(app: FastAPI) -> None:
 
     @app.exception_handler(RequestValidationError)
     async def malformed(_: Request, error: RequestValidationError) -> Response:
-        faults = [
-            f"{'.'.join(map(str, fault['loc'][1:])) or 'body'}: "
-            f"{fault['msg'].removeprefix('Value error, ')}"
-            for fault in error.errors()[:5]
-        ]
-        return problem(422, "invalid-input", "; ".join(faults))
+        return problem(422, "invalid-input", describe_faults(error.errors(), skip=1))
 
     @app.exception_handler(HTTPException)
     async def from_the_framework(_: Request, error: HTTPException) -> Response:

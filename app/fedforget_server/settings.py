@@ -19,6 +19,7 @@ class Settings(BaseSettings):
     key_passphrase: SecretStr | None = None
     max_upload_bytes: int = Field(32 * 2**30, ge=1)
     max_json_bytes: int = Field(32 * 2**20, ge=1)
+    max_requests_per_second: float = Field(1000, ge=1)
     lease_seconds: float = Field(30, ge=1)
 
     @property

@@ -86,6 +86,18 @@ def upgrade() -> None:
         sa.UniqueConstraint("secret_sha256"),
     )
     op.create_table(
+        "webhooks",
+        sa.Column("position", sa.Integer(), nullable=False),
+        sa.Column("id", sa.String(), nullable=False),
+        sa.Column("url", sa.String(), nullable=False),
+        sa.Column("secret", sa.String(), nullable=False),
+        sa.Column("told_up_to", sa.Integer(), nullable=False),
+        sa.Column("failures", sa.Integer(), nullable=False),
+        sa.Column("not_before", sa.DateTime(), nullable=False),
+        sa.PrimaryKeyConstraint("position"),
+        sa.UniqueConstraint("id"),
+    )
+    op.create_table(
         "clients",
         sa.Column("position", sa.Integer(), nullable=False),
         sa.Column("model_name", sa.String(), nullable=False),
@@ -255,6 +267,7 @@ def upgrade() -> None:
         sa.Column("id", sa.String(), nullable=False),
         sa.Column("request_id", sa.String(), nullable=False),
         sa.Column("model_name", sa.String(), nullable=False),
+        sa.Column("queue", sa.String(), nullable=False),
         sa.Column("created_at", sa.DateTime(), nullable=False),
         sa.Column("started_at", sa.DateTime()),
         sa.Column("finished_at", sa.DateTime()),
@@ -265,6 +278,7 @@ def upgrade() -> None:
         sa.Column("error", sa.String()),
         sa.Column("fence", sa.Integer(), nullable=False),
         sa.Column("tries", sa.Integer(), nullable=False),
+        sa.Column("memory_failures", sa.Integer(), nullable=False),
         sa.Column("deadline", sa.DateTime(), nullable=False),
         sa.Column("input_checkpoint_id", sa.String()),
         sa.Column("checkpoint_id", sa.String()),

@@ -96,6 +96,11 @@ class SiteAgent:
                 logger.warning("%s", error)
                 stop.wait(PAUSE_WHEN_UNREACHABLE)
 
+    def serve_open_jobs(self) -> None:
+        """Work until the model has no unfinished job, for a process that cannot stay."""
+        while self.work_once(wait=1) or self._enrolment().has_open_job:
+            pass
+
     def work_once(self, wait: float = 0) -> bool:
         """Carry out one order, if one comes within `wait` seconds."""
         offered = self._transport.call("GET", "/site/work", wait=wait)

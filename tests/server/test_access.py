@@ -24,6 +24,7 @@ RULES = {
     for roles, operations in [
         (ANYONE, "is_alive is_ready get_signing_keys"),
         (ADMIN, "create_token list_tokens revoke_token rotate_signing_key"),
+        (ADMIN, "add_webhook list_webhooks remove_webhook"),
         (
             READER,
             """list_models get_model list_clients list_checkpoints get_checkpoint list_rounds

@@ -1,4 +1,6 @@
 import contextlib
+import os
+import shutil
 
 import pytest
 from sqlalchemy import select
@@ -7,6 +9,13 @@ from fedforget import ServiceError
 from fedforget_server.checkpoints.service import get_checkpoint
 from fedforget_server.rounds import history, sums
 from fedforget_server.storage.blobs import Blob
+
+
+def need(*programs):
+    """Skip the test without them. In CI, fail it."""
+    if missing := [program for program in programs if not shutil.which(program)]:
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop(f"needs {', '.join(missing)} on PATH")
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ import fedforget
 from fedforget_server.backend import Backend
 from fedforget_server.jobs import lifecycle
 from fedforget_server.settings import Settings
-from fedforget_worker import execution
+from fedforget_worker import execution, tasks
 
 ROOT = Path(__file__).parents[2]
 TOKEN = "the-tests-admin-token"
@@ -61,7 +61,9 @@ class Process:
     def start(self):
         seen = self.log.stat().st_size if self.log.exists() else 0
         with self.log.open("a") as output:
-            self.child = subprocess.Popen(self.command, stdout=output, stderr=output, **self.popen)
+            self.child = subprocess.Popen(
+                self.command, stdout=output, stderr=output, start_new_session=True, **self.popen
+            )
 
         def is_ready():
             said = self.log.read_bytes()[seen:].decode()
@@ -69,6 +71,10 @@ class Process:
             return re.search(self.ready, said)
 
         self.banner = wait_until(is_ready)
+
+    def signal_all(self, signal):
+        """The process, and all that it started."""
+        os.killpg(self.child.pid, signal)
 
     def kill(self):
         self.child.kill()
@@ -115,8 +121,7 @@ class Server(contextlib.AbstractContextManager):
         """For a server that has no worker: do a worker's part here, when the test says so."""
         lease = lifecycle.claim(self.backend, model.name)
         if lease and (failure := execution.attempt(self.backend, lease)):
-            with self.backend.write() as db:
-                lifecycle.fail(db, lease.job(db), failure.message)
+            tasks.record_failure(self.backend, lease, failure)
         self.backend.blobs.sweep()
         return lease
 

@@ -11,18 +11,14 @@ from pathlib import Path
 
 import httpx
 import psycopg
-import pytest
 
+from tests.support.checks import need
 from tests.support.processes import Process, free_port, wait_until
-
-PROGRAMS = ("initdb", "postgres", "redis-server", "minio")
 
 
 class Stack(contextlib.AbstractContextManager):
     def __init__(self):
-        if missing := [program for program in PROGRAMS if not shutil.which(program)]:
-            stop = pytest.fail if os.environ.get("CI") else pytest.skip
-            stop(f"the real stack needs {', '.join(missing)} on PATH")
+        need("initdb", "postgres", "redis-server", "minio")
         self.folder = Path(tempfile.mkdtemp(prefix="fedforget-stack-"))
         self.folder.chmod(0o755)
         self.ports = {name: free_port() for name in ("postgres", "redis", "minio")}

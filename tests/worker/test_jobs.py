@@ -3,8 +3,10 @@
 import signal
 
 import pytest
+import torch
 
 from fedforget import JobError
+from fedforget.ml.network import Network
 from fedforget_server.jobs import lifecycle, reconciler
 from fedforget_worker import execution
 from tests.support.checks import stored_keys
@@ -105,3 +107,26 @@ def test_on_the_real_stack_a_job_outlives_its_broker_and_two_workers(stack, fede
         request.wait(120)
         assert published(server, request) == 1
         assert [c.kind for c in model.checkpoints()].count("unlearned") == 1
+
+
+@pytest.mark.parametrize(("fits", "state"), [(16, "succeeded"), (1, "failed")])
+def test_out_of_memory_is_retried_with_smaller_batches(server, tiny, monkeypatch, fits, state):
+    """No GPU is needed: a pass over too many records is made to raise what CUDA raises."""
+    forward = Network.forward
+
+    def cramped(network, inputs):
+        if len(inputs) > fits:
+            raise torch.OutOfMemoryError
+        return forward(network, inputs)
+
+    monkeypatch.setattr(Network, "forward", cramped)
+    monkeypatch.setattr(lifecycle, "LONGEST_BACK_OFF", 0)
+    for client in "ab":
+        tiny.host(client, count=100)
+    tiny.train("a", "b")
+    request = tiny.model.forget(clients=["a"], method="fedcare", parameters={"generator_steps": 2})
+    while server.run_next_job(tiny.model):
+        pass
+
+    assert request.refresh().state == state
+    assert state == "succeeded" or "out of memory" in request.info.error

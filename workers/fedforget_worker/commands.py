@@ -1,7 +1,7 @@
 """The server's commands. They join `fedforget` through an entry point, and import when run."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -9,25 +9,55 @@ from fedforget.cli.output import AsJson
 
 commands = typer.Typer()
 
+Home = Annotated[Path | None, typer.Option(help="Default: ~/.fedforget.")]
+
 
 @commands.command()
 def serve(
-    home: Annotated[Path | None, typer.Option(help="Default: ~/.fedforget.")] = None,
+    home: Home = None,
     host: str = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
 ) -> None:
     """Run the coordinator. With no settings, also its database, store and worker."""
     from fedforget_worker import serving
 
-    serving.serve(serving.open_backend(**({"home": home} if home else {})), host, port)
+    with serving.opened(home) as backend:
+        serving.serve(backend, host, port)
 
 
 @commands.command()
-def worker() -> None:
-    """Run jobs from the broker, on a GPU if there is one."""
+def worker(
+    queue: Annotated[
+        Literal["gpu", "cpu"] | None,
+        typer.Option(envvar="FEDFORGET_QUEUE", help="Only jobs that train, or only the rest."),
+    ] = None,
+) -> None:
+    """Run jobs from the broker, one at a time, on a GPU if there is one."""
+    from fedforget_server.jobs.lifecycle import QUEUES
     from fedforget_worker import serving
 
-    serving.work(serving.open_backend())
+    with serving.opened() as backend:
+        serving.work(backend, [name for name in QUEUES if name.endswith(queue or "")])
+
+
+@commands.command()
+def backup(folder: Path, home: Home = None) -> None:
+    """Copy the database and the store into a new folder. The service may keep running."""
+    from fedforget_server import backups
+    from fedforget_worker import serving
+
+    with serving.opened(home) as backend:
+        backups.back_up(backend, folder)
+
+
+@commands.command()
+def restore(folder: Path, home: Home = None) -> None:
+    """Fill a new database and store from a backup."""
+    from fedforget_server import backups
+    from fedforget_worker import serving
+
+    with serving.opened(home) as backend:
+        backups.restore(folder, backend)
 
 
 @commands.command()

@@ -22,6 +22,7 @@ from fedforget_worker import logs
 class Failure:
     message: str
     may_pass: bool  # another try could succeed
+    lacked_memory: bool = False
 
 
 class ComputeProcess:

@@ -48,9 +48,8 @@ def attempt(backend: Backend, lease: Lease) -> Failure | None:
     except FedforgetError as error:
         return Failure(str(error), may_pass=False)
     except torch.OutOfMemoryError:
-        return Failure(
-            "The GPU ran out of memory. Use a larger one, or a worker without one.", True
-        )
+        message = "The GPU ran out of memory, even with smaller batches. Use a larger one."
+        return Failure(message, may_pass=True, lacked_memory=True)
     except (DBAPIError, OSError, MinioException, HTTPError) as error:
         logger.warning("Job %s met an outage", lease.job_id, exc_info=True)
         return Failure(f"The database or the store failed ({type(error).__name__}).", True)
@@ -72,11 +71,16 @@ def _run(backend: Backend, lease: Lease) -> None:
             plan.stretch.sealed = True
     with backend.blobs.workspace(plan.model.name) as space:
         files = JobFiles(backend, lease, plan, space, best_device())
-        publishing.publish(backend, lease, plan, _compute(files, request.id, parameters))
+        result = _compute(files, request.id, parameters, row.memory_failures)
+        publishing.publish(backend, lease, plan, result)
 
 
-def _compute(files: JobFiles, request_id: str, parameters: Parameters) -> publishing.Result:
+def _compute(
+    files: JobFiles, request_id: str, parameters: Parameters, memory_failures: int
+) -> publishing.Result:
     network, is_verified = assembly.build_network(files)
+    if memory_failures:
+        network.most_at_once = max(2, network.spec.training.batch_size >> memory_failures)
     job, audit_holdout = assembly.build_jobs(
         files, network, parameters, Progress(files.backend, files.lease)
     )

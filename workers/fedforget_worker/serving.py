@@ -5,7 +5,8 @@ import fcntl
 import signal
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import uvicorn
 from minio.error import MinioException
@@ -24,11 +25,12 @@ from fedforget_worker import logs, tasks
 GRACE_SECONDS = 5
 
 
-def open_backend(**overrides: object) -> Backend:
+@contextlib.contextmanager
+def opened(home: Path | None = None) -> Iterator[Backend]:
+    """The backend that the settings name. A part of it that cannot be used gets a clear error."""
     logs.configure()
     try:
-        backend = Backend(Settings(**overrides))  # type: ignore[arg-type]
-        prepare(backend)
+        yield Backend(Settings(home=home) if home else Settings())
     except ValidationError as error:
         fault = error.errors()[0]
         raise FedforgetError(
@@ -40,11 +42,11 @@ def open_backend(**overrides: object) -> Backend:
         raise FedforgetError(f"The database cannot be used: {error.orig}") from error
     except (HTTPError, MinioException) as error:
         raise FedforgetError(f"The object store cannot be used: {error}") from error
-    return backend
 
 
 def serve(backend: Backend, host: str, port: int) -> None:
     """Without a broker, the one worker runs in this process."""
+    prepare(backend)
     _exit_cleanly_on_sigterm()
     with contextlib.ExitStack() as parts:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -63,19 +65,23 @@ def serve(backend: Backend, host: str, port: int) -> None:
         shown = f"[{host}]" if ":" in host else host
         print(f"Listening on http://{shown}:{listener.getsockname()[1]}", flush=True)
         config = uvicorn.Config(
-            create_app(backend), log_config=None, timeout_graceful_shutdown=GRACE_SECONDS
+            create_app(backend),
+            log_config=None,
+            access_log=False,
+            timeout_graceful_shutdown=GRACE_SECONDS,
         )
         uvicorn.Server(config).run([listener])
 
 
-def work(backend: Backend) -> None:
+def work(backend: Backend, queues: Sequence[str]) -> None:
     if backend.settings.broker_url is None:
         raise FedforgetError(
             "A worker of its own needs FEDFORGET_BROKER_URL. "
             "Without it, `fedforget serve` runs one itself."
         )
     _exit_cleanly_on_sigterm()
-    with tasks.running(backend) as consumer:
+    prepare(backend)
+    with tasks.running(backend, queues) as consumer:
         print("Waiting for jobs", flush=True)
         consumer.join()
     raise FedforgetError("The worker stopped taking jobs. Its log has the cause.")

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from celery.worker import WorkController
 from sqlalchemy.exc import DBAPIError
@@ -21,15 +21,17 @@ RENEWALS_PER_LEASE = 4
 
 
 class Worker:
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
+    def __init__(self, backend: Backend, queues: Sequence[str]) -> None:
+        self.backend, self.queues = backend, queues
         self.compute = ComputeProcess(backend.settings)
         self.stopping, self.busy = threading.Event(), threading.Lock()
 
     def run_jobs(self, model_name: str) -> None:
         """Run a model's next job, if it has one. A message that comes twice does no harm."""
         with self.busy:
-            lease = None if self.stopping.is_set() else lifecycle.claim(self.backend, model_name)
+            if self.stopping.is_set():
+                return
+            lease = lifecycle.claim(self.backend, model_name, self.queues)
             if lease is None:
                 return
             logger.info("Job %s started", lease.job_id)
@@ -63,25 +65,31 @@ class Worker:
             except DBAPIError as error:  # the fence keeps the work safe, so let it go on
                 logger.warning("The lease on %s was not renewed: %s", lease.job_id, error.orig)
         if failure := self.compute.failure():
-            self._record(lease, failure)
+            record_failure(self.backend, lease, failure)
 
-    def _record(self, lease: Lease, failure: Failure) -> None:
-        with self.backend.write() as db:
-            record = lifecycle.retry_later if failure.may_pass else lifecycle.fail
-            record(db, lease.job(db), failure.message)
+
+def record_failure(backend: Backend, lease: Lease, failure: Failure) -> None:
+    with backend.write() as db:
+        job = lease.job(db)
+        job.memory_failures += failure.lacked_memory
+        (lifecycle.retry_later if failure.may_pass else lifecycle.fail)(db, job, failure.message)
 
 
 @contextlib.contextmanager
-def running(backend: Backend) -> Iterator[threading.Thread]:
+def running(
+    backend: Backend, queues: Sequence[str] = lifecycle.QUEUES
+) -> Iterator[threading.Thread]:
     """A Celery worker in a thread. On the way out, it hands back the job that it was running."""
-    worker, app = Worker(backend), backend.celery
+    worker, app = Worker(backend, queues), backend.celery
 
     def run_jobs(model_name: str) -> None:
         worker.run_jobs(model_name)
 
     app.task(name=lifecycle.RUN_JOBS, shared=False)(run_jobs)
     app.set_default()  # Celery finds tasks through its current app, which is per thread
-    controller = WorkController(app=app, pool="solo", concurrency=1, quiet=True)
+    controller = WorkController(
+        app=app, pool="solo", concurrency=1, queues=list(queues), quiet=True
+    )
     thread = threading.Thread(target=controller.start, name="celery", daemon=True)
     worker.compute.start()
     thread.start()

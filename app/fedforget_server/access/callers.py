@@ -47,7 +47,11 @@ class Allow:
         self.roles = roles
 
     def __call__(self, backend: BackendDep, credentials: Credentials) -> Caller:
-        caller = identify(backend, credentials.credentials if credentials else "")
+        return self.admit(backend, credentials.credentials if credentials else "")
+
+    def admit(self, backend: Backend, secret: str) -> Caller:
+        caller = identify(backend, secret)
+        backend.rate_limit.admit(caller.id)
         if caller.role not in self.roles:
             raise ForbiddenError(
                 "wrong-role",
@@ -56,7 +60,9 @@ class Allow:
         return caller
 
 
+OPERATORS, READERS = Allow("admin", "operator"), Allow("admin", "operator", "auditor")
+
 Admin = Annotated[Caller, Depends(Allow("admin"))]
-Operator = Annotated[Caller, Depends(Allow("admin", "operator"))]
-Reader = Annotated[Caller, Depends(Allow("admin", "operator", "auditor"))]
+Operator = Annotated[Caller, Depends(OPERATORS)]
+Reader = Annotated[Caller, Depends(READERS)]
 Agent = Annotated[Caller, Depends(Allow("site"))]

@@ -1,13 +1,11 @@
-from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Depends, Response
 from fastapi.responses import StreamingResponse
-from pydantic import AfterValidator, Field
 from sqlalchemy import Select, select
 
-from fedforget.protocol.api.common import Id, ModelName, Name, Page
-from fedforget.protocol.api.log import EventWithNote
+from fedforget.protocol.api.common import Page
+from fedforget.protocol.api.log import EventWithNote, LogFilters
 from fedforget_server.access.callers import Admin, Caller, Reader
 from fedforget_server.audit import export, keys, log
 from fedforget_server.audit.tables import Event, EventClient, EventNote
@@ -23,17 +21,6 @@ class Pem(Response):
     media_type = "application/x-pem-file"
 
 
-def _as_logged(moment: datetime) -> datetime:
-    """UTC, which is also what a time without a zone means."""
-    if not 1 < moment.year < 9999:
-        raise ValueError("the year is out of range")
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
-
-
-Moment = Annotated[datetime, AfterValidator(_as_logged)]
-Action = Annotated[str, Field(pattern=r"^[a-z._-]{1,64}$")]
-
-
 def _visible_to(caller: Caller) -> Select[Any]:
     query = select(Event)
     return query if caller.models is None else query.where(Event.model.in_(caller.models))
@@ -44,21 +31,15 @@ def list_events(
     caller: Reader,
     backend: BackendDep,
     paging: PagingDep,
-    model: ModelName | None = None,
-    request: Id | None = None,
-    client: Annotated[Name | None, Query(description="A name or a pseudonym.")] = None,
-    actor: Id | None = None,
-    action: Action | None = None,
-    since: Moment | None = None,
-    until: Moment | None = None,
+    filters: Annotated[LogFilters, Depends()],
 ) -> Page[EventWithNote]:
-    """Events, oldest first. `since` and `until` are inclusive."""
-    exact = {"model": model, "request": request, "actor": actor, "action": action}
-    query = _visible_to(caller).filter_by(**{k: v for k, v in exact.items() if v is not None})
-    if since:
-        query = query.where(Event.time >= log.timestamp(since))
-    if until:
-        query = query.where(Event.time <= log.timestamp(until))
+    """Events, oldest first. `since` and `until` are inclusive; `client` is a name or a pseudonym."""
+    exact = filters.model_dump(include={"model", "request", "actor", "action"}, exclude_none=True)
+    query, client = _visible_to(caller).filter_by(**exact), filters.client
+    if filters.since:
+        query = query.where(Event.time >= log.timestamp(filters.since))
+    if filters.until:
+        query = query.where(Event.time <= log.timestamp(filters.until))
     with backend.read() as db:
         if client:
             pseudonyms = [client, *db.scalars(select(Client.pseudonym).filter_by(name=client))]

@@ -1,6 +1,7 @@
 """A job's states: queued, leased to one worker at a time, finished."""
 
 import logging
+from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -13,7 +14,7 @@ from fedforget.protocol.api.requests import State
 from fedforget_server.audit import log
 from fedforget_server.backend import Backend
 from fedforget_server.database import new_id, now
-from fedforget_server.jobs.tables import LEASED, Artifact, Job
+from fedforget_server.jobs.tables import LEASED, OPEN, Artifact, Job
 from fedforget_server.requests.lookup import get_request, record_event
 from fedforget_server.requests.tables import UnlearnRequest
 from fedforget_server.sites import service as sites
@@ -22,6 +23,7 @@ from fedforget_server.storage.blobs import discard
 logger = logging.getLogger(__name__)
 
 RUN_JOBS = "fedforget.run_jobs"
+GPU_QUEUE, CPU_QUEUE = QUEUES = ("fedforget.gpu", "fedforget.cpu")
 MOST_TRIES = 5
 LONGEST_BACK_OFF = 60
 
@@ -47,37 +49,42 @@ class Lease:
         return db.scalar(done) is not None
 
 
-def enqueue(db: Session, request: UnlearnRequest) -> None:
+def enqueue(db: Session, request: UnlearnRequest, *, has_sites: bool) -> None:
     request.job_id = new_id("job")
     if request.secrets:
         request.secrets.unmatched_ids = None
     db.flush()
-    db.add(Job(id=request.job_id, request_id=request.id, model_name=request.model_name))
+    queue = GPU_QUEUE if has_sites else CPU_QUEUE  # with sites, at least the audit trains
+    db.add(
+        Job(id=request.job_id, request_id=request.id, model_name=request.model_name, queue=queue)
+    )
     db.flush()
     db.expire(request, ["job"])
 
 
 def wake(backend: Backend, model_name: str) -> None:
     """Call after the commit. If the message is lost, the reconciler sends another."""
+    with backend.read() as db:
+        job = next_in_line(db, model_name)
+    if job is None:
+        return
     try:
-        backend.celery.send_task(RUN_JOBS, [model_name], expires=600)
+        backend.celery.send_task(RUN_JOBS, [model_name], queue=job.queue, expires=600)
     except OperationalError:
         logger.warning("The broker is not available; the job stays queued.")
 
 
 def next_in_line(db: Session, model_name: str) -> Job | None:
     """One job runs for a model at a time, in the order that they were queued."""
-    open_jobs = (
-        select(Job).filter_by(model_name=model_name).where(Job.state.in_(("queued", *LEASED)))
-    )
+    open_jobs = select(Job).filter_by(model_name=model_name).where(Job.state.in_(OPEN))
     job = db.scalars(open_jobs.order_by(Job.position).limit(1)).first()
     return job if job and job.state == "queued" and job.deadline <= now() else None
 
 
-def claim(backend: Backend, model_name: str) -> Lease | None:
+def claim(backend: Backend, model_name: str, queues: Collection[str] = QUEUES) -> Lease | None:
     with backend.write() as db:
         job = next_in_line(db, model_name)
-        if job is None:
+        if job is None or job.queue not in queues:
             return None
         job.state, job.fence, job.tries = "running", job.fence + 1, job.tries + 1
         job.started_at = job.started_at or now()

@@ -1,10 +1,6 @@
 """Puts right what a crash left: lapsed leases, lost messages, objects that nothing uses."""
 
-import contextlib
-import logging
-import threading
 import time
-from collections.abc import Iterator
 
 from sqlalchemy import select
 
@@ -13,9 +9,6 @@ from fedforget_server.database import now
 from fedforget_server.jobs import lifecycle
 from fedforget_server.jobs.tables import LEASED, Job
 
-logger = logging.getLogger(__name__)
-
-INTERVAL = 1.0
 RESEND_AFTER = 5.0
 
 
@@ -32,36 +25,23 @@ def reclaim(backend: Backend, *, every_lease: bool = False) -> None:
             lifecycle.retry_later(db, job, "Its worker stopped answering.")
 
 
-def _models_with_work(backend: Backend) -> list[str]:
-    with backend.read() as db:
-        waiting = db.scalars(select(Job.model_name).filter_by(state="queued").distinct()).all()
-        return [name for name in waiting if lifecycle.next_in_line(db, name)]
+class Reconciler:
+    """Any number of replicas may each run one."""
 
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._sent_at: dict[str, float] = {}
 
-@contextlib.contextmanager
-def running(backend: Backend) -> Iterator[None]:
-    """In a thread. Any number of replicas may each run one."""
-    stop = threading.Event()
-
-    def reconcile() -> None:
-        sent_at: dict[str, float] = {}
-        while not stop.wait(INTERVAL):
-            try:
-                reclaim(backend)
-                sent_at = {name: sent_at.get(name, 0) for name in _models_with_work(backend)}
-                for name, last in sent_at.items():
-                    if time.monotonic() - last > RESEND_AFTER:
-                        lifecycle.wake(backend, name)
-                        sent_at[name] = time.monotonic()
-                backend.blobs.sweep()
-                backend.blobs.clear_abandoned_scratch()
-            except Exception as error:  # it has to outlive any outage
-                logger.warning("Reconciling failed, and will be tried again: %s", error)
-
-    thread = threading.Thread(target=reconcile, name="reconciler", daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join(5)
+    def __call__(self) -> None:
+        backend = self._backend
+        reclaim(backend)
+        with backend.read() as db:
+            waiting = db.scalars(select(Job.model_name).filter_by(state="queued").distinct()).all()
+            ready = [name for name in waiting if lifecycle.next_in_line(db, name)]
+        self._sent_at = {name: self._sent_at.get(name, 0) for name in ready}
+        for name, last in self._sent_at.items():
+            if time.monotonic() - last > RESEND_AFTER:
+                lifecycle.wake(backend, name)
+                self._sent_at[name] = time.monotonic()
+        backend.blobs.clear_abandoned_scratch()
+        backend.blobs.sweep()

@@ -10,6 +10,7 @@ from fedforget_server.database import Table, now
 from fedforget_server.storage.blobs import Blob
 
 LEASED: tuple[State, ...] = ("running", "waiting")
+OPEN: tuple[State, ...] = ("queued", *LEASED)
 
 
 class Job(Table):
@@ -21,6 +22,7 @@ class Job(Table):
     id: Mapped[str] = mapped_column(unique=True)
     request_id: Mapped[str] = mapped_column(ForeignKey("unlearn_requests.id"), index=True)
     model_name: Mapped[str] = mapped_column(ForeignKey("models.name"))
+    queue: Mapped[str]
     created_at: Mapped[datetime] = mapped_column(default=now)
     started_at: Mapped[datetime | None]
     finished_at: Mapped[datetime | None]
@@ -33,6 +35,7 @@ class Job(Table):
 
     fence: Mapped[int] = mapped_column(default=0)  # goes up with each lease
     tries: Mapped[int] = mapped_column(default=0)
+    memory_failures: Mapped[int] = mapped_column(default=0)
     # Leased: when the lease runs out. Queued: the end of its back-off.
     deadline: Mapped[datetime] = mapped_column(default=now)
 

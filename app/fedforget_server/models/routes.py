@@ -6,10 +6,12 @@ from fedforget.protocol.api.common import ModelName, Page
 from fedforget.protocol.api.models import ModelIn, ModelOut, ModelSummary, RetentionIn
 from fedforget_server.access.callers import Operator, Reader
 from fedforget_server.backend import BackendDep
+from fedforget_server.checkpoints.service import get_head
 from fedforget_server.idempotency import IdempotencyKey
 from fedforget_server.models import service
 from fedforget_server.models.tables import Model
 from fedforget_server.paging import PagingDep
+from fedforget_server.requests import standing
 from fedforget_server.rounds import history
 from fedforget_server.rounds.tables import Round
 from fedforget_server.storage.blobs import Blob
@@ -17,9 +19,10 @@ from fedforget_server.storage.blobs import Blob
 router = APIRouter(prefix="/models", tags=["models"])
 
 
-def _present(db: Session, model: Model) -> ModelOut:
+def present(db: Session, model: Model) -> ModelOut:
     rounds = select(func.count()).select_from(Round).filter_by(model_name=model.name)
     stored = select(func.sum(Blob.size)).filter_by(model_name=model.name)
+    in_force = standing.requests_in_force(db, model.name)
     return ModelOut(
         name=model.name,
         head_checkpoint_id=model.head_checkpoint_id,
@@ -31,6 +34,10 @@ def _present(db: Session, model: Model) -> ModelOut:
         run=history.latest_run(db, model.name),
         rounds=db.scalar(rounds.filter_by(set_aside=False)) or 0,
         storage_bytes=db.scalar(stored) or 0,
+        erasures=get_head(db, model).forgets if model.head_checkpoint_id else [],
+        excluded_clients=sorted(standing.excluded_clients(in_force)),
+        training_held=any(request.holds_training for request in in_force),
+        has_open_job=standing.has_open_job(db, model.name),
     )
 
 
@@ -45,14 +52,12 @@ def register_model(
     """Register a model. The first checkpoint uploaded to it is its initial weights."""
     response.headers["Location"] = f"/models/{body.name}"
     with backend.write() as db:
-        return _present(db, service.register(db, body, caller, idempotency_key))
+        return present(db, service.register(db, body, caller, idempotency_key))
 
 
 @router.get("")
 def list_models(caller: Reader, backend: BackendDep, paging: PagingDep) -> Page[ModelSummary]:
-    query = select(Model)
-    if caller.models is not None:
-        query = query.where(Model.name.in_(caller.models))
+    query = service.visible_to(caller)
     with backend.read() as db:
         return paging.page(db, query, Model.position, ModelSummary.model_validate)
 
@@ -60,7 +65,7 @@ def list_models(caller: Reader, backend: BackendDep, paging: PagingDep) -> Page[
 @router.get("/{model}")
 def get_model(model: ModelName, caller: Reader, backend: BackendDep) -> ModelOut:
     with backend.read() as db:
-        return _present(db, service.get_model(db, model, caller))
+        return present(db, service.get_model(db, model, caller))
 
 
 @router.put("/{model}/retention")

@@ -1,6 +1,6 @@
 """Registering and finding models."""
 
-from sqlalchemy import select
+from sqlalchemy import Select, select
 from sqlalchemy.orm import Session
 
 from fedforget.protocol.api.models import ModelIn
@@ -18,6 +18,11 @@ def get_model(db: Session, name: str, caller: Caller | None = None) -> Model:
     if model is None:
         raise NotFoundError("unknown-model", f'There is no model "{name}". Register it first.')
     return model
+
+
+def visible_to(caller: Caller) -> Select[Model]:
+    query = select(Model)
+    return query if caller.models is None else query.where(Model.name.in_(caller.models))
 
 
 def head_id(model: Model) -> str:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sqlalchemy import select
+from sqlalchemy import Select, select
 from sqlalchemy.orm import Session
 
 from fedforget.protocol.api.requests import Progress, UnlearnRequestOut
@@ -22,6 +22,13 @@ def get_request(db: Session, request_id: str, caller: Caller | None = None) -> U
     if caller:
         caller.check_model(request.model_name)
     return request
+
+
+def visible_to(caller: Caller) -> Select[UnlearnRequest]:
+    query = select(UnlearnRequest)
+    if caller.models is None:
+        return query
+    return query.where(UnlearnRequest.model_name.in_(caller.models))
 
 
 def result_id(request: UnlearnRequest) -> str:

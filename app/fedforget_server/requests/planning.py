@@ -40,8 +40,11 @@ class Plan:
 
     @property
     def members(self) -> set[str]:
-        """The clients that trained. If no round names any, all that are known."""
-        return {name for name, client in self.clients.items() if client.rounds} or set(self.clients)
+        """The clients that trained. Where rounds do not say who did, all that are known."""
+        trained = {name for name, client in self.clients.items() if client.rounds}
+        return (
+            trained if trained and all(past.clients for past in self.rounds) else set(self.clients)
+        )
 
     @property
     def retained(self) -> set[str]:

@@ -4,8 +4,8 @@ from datetime import date
 from functools import partial
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query, Response
-from sqlalchemy import select
+from fastapi import APIRouter, Header, Query, Response
+from fastapi.responses import JSONResponse
 
 from fedforget.protocol.api.common import Id, ModelName, Page
 from fedforget.protocol.api.requests import (
@@ -25,8 +25,15 @@ from fedforget_server.jobs.tables import Job
 from fedforget_server.paging import PagingDep
 from fedforget_server.polling import Wait, poll
 from fedforget_server.problems import ConflictError, GoneError
+from fedforget_server.reports import page
 from fedforget_server.requests import service
-from fedforget_server.requests.lookup import get_request, present, record_event, result_id
+from fedforget_server.requests.lookup import (
+    get_request,
+    present,
+    record_event,
+    result_id,
+    visible_to,
+)
 from fedforget_server.requests.tables import UnlearnRequest
 from fedforget_server.storage.transfers import GIVES_TENSORS, TransferDep
 
@@ -67,9 +74,7 @@ def list_unlearn_requests(
     due_by: Annotated[date | None, Query(description="Not purged, and due by this day.")] = None,
     overdue: Annotated[bool, Query(description="Not purged, and due before today.")] = False,
 ) -> Page[UnlearnRequestOut]:
-    query = select(UnlearnRequest)
-    if caller.models is not None:
-        query = query.where(UnlearnRequest.model_name.in_(caller.models))
+    query = visible_to(caller)
     if model:
         query = query.filter_by(model_name=model)
     if due_by or overdue:
@@ -106,14 +111,17 @@ def download_result(
     return transfer.send(blob, checkpoint.id)
 
 
-@router.get("/{request_id}/report")
-def get_report(request_id: Id, caller: Reader, backend: BackendDep) -> dict[str, Any]:
-    """The signed report, as a DSSE envelope."""
+@router.get("/{request_id}/report", responses={200: {"content": {"text/html": {}}}})
+def get_report(
+    request_id: Id, caller: Reader, backend: BackendDep, accept: Annotated[str, Header()] = ""
+) -> Response:
+    """The signed report, as a DSSE envelope; or, when HTML is asked for, a page drawn from it."""
     with backend.write() as db:
         request = get_request(db, request_id, caller)
         result_id(request)
         record_event(db, caller.id, "report.downloaded", request, job=request.job_id)
-        return request.job.report or {}
+        envelope = request.job.report or {}
+    return page.render(envelope) if "text/html" in accept else JSONResponse(envelope)
 
 
 @router.get("/{request_id}/receipt")

@@ -76,7 +76,7 @@ def accept(backend: Backend, body: UnlearnRequestIn, caller: Caller, key: str | 
         scopes.check_something_remains(plan)
         preflight.check(db, plan, body.method, body.parameters)
         db.add(request)
-        lifecycle.enqueue(db, request)
+        lifecycle.enqueue(db, request, has_sites=bool(plan.sites))
         attempt.remember(db, request.id)
         record_event(
             db,
@@ -173,7 +173,7 @@ def retry(db: Session, request_id: str, caller: Caller, key: str | None, *, dry_
     if dry_run:
         return
     request.cancelled = False
-    lifecycle.enqueue(db, request)
+    lifecycle.enqueue(db, request, has_sites=bool(plan.sites))
     attempt.remember(db, request.id)
     record_event(db, caller.id, "request.retried", request, job=request.job_id)
 
@@ -182,7 +182,7 @@ def readmit(db: Session, model: Model, client: str, actor: str, reason: str) -> 
     """Let a forgotten client train again."""
     pseudonyms = clients.pseudonyms(db, model.name, [client])
     requests = standing.requests_in_force(db, model.name)
-    barring = [r for r in requests if r.granularity == "client" and client in r.scope.clients]
+    barring = [r for r in requests if client in standing.excluded_clients([r])]
     if unfinished := [request.id for request in barring if request.purged_at is None]:
         # Old and new history would mix, and the purge could not tell them apart.
         raise ConflictError(

@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session
 
 from fedforget.protocol.scope import Scope
 from fedforget.protocol.spec import listed
+from fedforget_server.jobs.tables import OPEN, Job
 from fedforget_server.models.tables import Model
 from fedforget_server.problems import ConflictError
 from fedforget_server.requests.tables import UnlearnRequest
@@ -24,17 +25,27 @@ def combined_scope(requests: Iterable[UnlearnRequest]) -> Scope:
     return reduce(or_, (request.scope for request in requests), Scope())
 
 
+def excluded_clients(requests: Iterable[UnlearnRequest]) -> frozenset[str]:
+    """Without loading anyone's record hashes."""
+    return combined_scope(r for r in requests if r.granularity == "client").clients
+
+
+def has_open_job(db: Session, model_name: str) -> bool:
+    jobs = select(Job.id).filter_by(model_name=model_name).where(Job.state.in_(OPEN))
+    return db.scalar(jobs.limit(1)) is not None
+
+
 def check_training_allowed(db: Session, model: Model, clients: Collection[str]) -> None:
     requests = requests_in_force(db, model.name)
     for request in requests:
-        if request.granularity == "client" and (gone := request.scope.clients & set(clients)):
+        if gone := excluded_clients([request]) & set(clients):
             raise ConflictError(
                 "forgotten-client",
                 f"Client {listed(sorted(gone))} is excluded by request {request.id}, so a model "
                 "trained with it cannot be recorded. Train without it, or readmit it.",
             )
     for request in requests:
-        if request.hold_training and request.promoted_at is None:
+        if request.holds_training:
             raise ConflictError(
                 "training-held",
                 f'Training of "{model.name}" is held until request {request.id} '

@@ -69,6 +69,10 @@ class UnlearnRequest(Table):
     )
 
     @property
+    def holds_training(self) -> bool:
+        return self.hold_training and self.promoted_at is None
+
+    @property
     def scope(self) -> Scope:
         """What has to stay out of the model."""
         if self.granularity == "client":

@@ -56,6 +56,7 @@ def get_enrolment(site: SiteDep, backend: BackendDep) -> Enrolment:
     """The model, and this site's standing exclusions."""
     with backend.read() as db:
         model, excluded = get_model(db, site.model), site.exclusions(db)
+        has_open_job = standing.has_open_job(db, site.model)
     return Enrolment(
         model=site.model,
         client=site.client,
@@ -63,6 +64,7 @@ def get_enrolment(site: SiteDep, backend: BackendDep) -> Enrolment:
         id_key=model.id_key,
         exclusions=excluded,
         exclusions_digest=exclusions.digest(excluded),
+        has_open_job=has_open_job,
     )
 
 

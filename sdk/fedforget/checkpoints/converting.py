@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from fedforget.checkpoints import keys
-from fedforget.checkpoints.reading import ORDER, TORCH_SUFFIXES, Saved, read
+from fedforget.checkpoints.reading import ORDER, SUFFIXES, Saved, read
 from fedforget.errors import FedforgetError
 from fedforget.ml.weights import Weights, for_saving
 from fedforget.protocol.spec import listed
@@ -18,7 +18,7 @@ from fedforget.protocol.spec import listed
 def convert(source: Path, destination: Path, like: Path | None = None) -> Weights:
     """`like` is a checkpoint of the same model. It gives names, order, types and the outer form."""
     saved, suffix = read(source), destination.suffix.lower()
-    if suffix not in {".safetensors", ".npz", *TORCH_SUFFIXES}:
+    if suffix not in SUFFIXES:
         raise FedforgetError(f"{destination} must end in .safetensors, .npz or a torch suffix.")
     reference = read(like) if like else None
     if reference is None:

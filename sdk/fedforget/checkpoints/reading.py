@@ -24,6 +24,7 @@ WeightsLike: TypeAlias = nn.Module | Mapping[str, Any] | Sequence[Any] | str | o
 
 WRAPPERS = ("state_dict", "model", "model_state_dict")
 TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".tar")
+SUFFIXES = (".safetensors", ".npz", *TORCH_SUFFIXES)
 ORDER = "fedforget.order"  # in a safetensors file's metadata, since the format sorts its keys
 
 
@@ -81,8 +82,7 @@ def _read_file(path: Path) -> Saved:
     ) as error:
         raise FedforgetError(f"{path} cannot be read as {suffix} weights: {error}") from error
     raise FedforgetError(
-        f"{path} is not a kind of file that can be read safely. "
-        f"Use .safetensors, .npz, {', '.join(TORCH_SUFFIXES)}."
+        f"{path} is not a kind of file that can be read safely. Use {', '.join(SUFFIXES)}."
     )
 
 

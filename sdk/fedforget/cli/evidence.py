@@ -16,7 +16,7 @@ commands = typer.Typer()
 
 @commands.command()
 def report(request: str, out: Path) -> None:
-    """Save a request's signed report."""
+    """Save a request's report: .json is signed, .html is for reading."""
     connect().request(request).download_report(out)
 
 

@@ -3,7 +3,7 @@ from importlib.metadata import entry_points
 
 import typer
 
-from fedforget.cli import evidence, files, models, requests, site, tokens
+from fedforget.cli import evidence, files, models, requests, site, tokens, webhooks
 from fedforget.errors import FedforgetError
 
 
@@ -20,6 +20,7 @@ def build() -> typer.Typer:
     for module in (site, requests, models, evidence, files):
         app.add_typer(module.commands)
     app.add_typer(tokens.commands, name="token")
+    app.add_typer(webhooks.commands, name="webhook")
     return app
 
 

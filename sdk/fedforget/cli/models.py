@@ -1,12 +1,15 @@
 """Looking at models, and managing them."""
 
+import re
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from fedforget import connect
-from fedforget.cli.output import AsJson, show, show_all
+from fedforget.cli.output import AsJson, named_values, show, show_all
+from fedforget.errors import FedforgetError
 
 commands = typer.Typer()
 
@@ -57,3 +60,80 @@ def retention(
 ) -> None:
     """Keep raw deltas, or drop each once it is folded."""
     connect().model(model).set_retention(keep_deltas=keep_deltas)
+
+
+@commands.command()
+def register(
+    name: str,
+    weights: Annotated[
+        Path, typer.Argument(help="The checkpoint that the first round began from.")
+    ],
+    architecture: Annotated[str, typer.Option(help="A built-in name, or module:factory.")],
+    input_shape: Annotated[str, typer.Option(help="Of one record, such as 1,28,28.")],
+    classes: Annotated[str, typer.Option(help="Their number, or their names with commas.")],
+    training: Annotated[list[str] | None, typer.Option(help="Such as lr=0.03.")] = None,
+    clean_start: Annotated[bool, typer.Option("--clean-start", help="It saw no client.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Register a model from a checkpoint file."""
+    from fedforget.client.tensors import module_with
+
+    sizes = re.split(r"[,x ]+", input_shape.strip("()[] "))
+    if not all(map(str.isdecimal, sizes)):
+        raise FedforgetError(f'--input-shape takes numbers such as 1,28,28, not "{input_shape}".')
+    shape = tuple(map(int, sizes))
+    names = list(map(str, range(int(classes)))) if classes.isdecimal() else classes.split(",")
+    sys.path.insert(0, "")
+    model = connect().register_model(
+        name,
+        module_with(weights, architecture, shape, len(names)),
+        architecture=architecture,
+        input_shape=shape,
+        classes=[label.strip() for label in names],
+        training=named_values(training),
+        clean_start=clean_start,
+    )
+    show(model.info, as_json, hide=("spec",))
+
+
+@commands.command("import")
+def import_rounds(
+    model: str,
+    folder: Annotated[Path, typer.Argument(help="A folder a round, a file a client.")],
+    deltas: Annotated[bool, typer.Option("--deltas", help="Clients' files are changes.")] = False,
+    equal_weights: Annotated[
+        bool, typer.Option("--equal-weights", help="If there is no examples.json.")
+    ] = False,
+    run: str | None = None,
+    as_json: AsJson = False,
+) -> None:
+    """Record past rounds. If it is interrupted, run it again."""
+    from fedforget.importing import import_rounds
+
+    handle = connect().model(model)
+    added = import_rounds(handle, folder, deltas=deltas, equal_weights=equal_weights, run=run)
+    show({"imported": added, "head": handle.head}, as_json)
+
+
+@commands.command()
+def upload_data(
+    model: str,
+    file: Annotated[Path, typer.Argument(help="safetensors of `inputs` and `labels`.")],
+    client: Annotated[str | None, typer.Option(help="As this client's data set.")] = None,
+    probe: Annotated[str | None, typer.Option(help="As a probe of this name.")] = None,
+    holdout: Annotated[bool, typer.Option("--holdout")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Upload a hosted site's records, the hold-out, or a probe."""
+    from fedforget.client.tensors import read_records
+
+    if sum(map(bool, (client, probe, holdout))) != 1:
+        raise FedforgetError("Give one of --client, --probe and --holdout.")
+    handle, (inputs, labels, ids) = connect().model(model), read_records(file)
+    if client:
+        stored = handle.upload_dataset(client, inputs, labels, ids)
+    elif probe:
+        stored = handle.upload_probe(probe, inputs, labels)
+    else:
+        stored = handle.upload_holdout(inputs, labels)
+    show(stored, as_json)

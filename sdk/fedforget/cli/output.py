@@ -1,4 +1,4 @@
-"""Answers for a person, or as JSON for a program."""
+"""What commands share: their options, and answers for a person or as JSON."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,7 +6,16 @@ from typing import Annotated, Any
 
 import typer
 
+from fedforget.errors import FedforgetError
+
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def named_values(settings: list[str] | None) -> dict[str, str]:
+    """The server types them, so every value can go as text."""
+    if malformed := [setting for setting in settings or () if "=" not in setting]:
+        raise FedforgetError(f'Expected NAME=VALUE, not "{malformed[0]}".')
+    return dict(setting.split("=", 1) for setting in settings or ())
 
 
 def print_json(value: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from fedforget import connect
-from fedforget.cli.output import AsJson, print_json, show, show_all
+from fedforget.cli.output import AsJson, named_values, print_json, show, show_all
 from fedforget.errors import FedforgetError
 from fedforget.protocol.parameters import Method
 
@@ -28,13 +28,6 @@ def _show_request(request: Any, wait: bool, as_json: bool) -> None:
             request.wait()
     finally:
         show(request.info, as_json, hide=("parameters", "progress", "job_id", "created_at"))
-
-
-def _parameters(settings: list[str]) -> dict[str, Any]:
-    """The server types them, so every value can go as text."""
-    if malformed := [setting for setting in settings if "=" not in setting]:
-        raise FedforgetError(f'--set takes NAME=VALUE, not "{malformed[0]}".')
-    return dict(setting.split("=", 1) for setting in settings)
 
 
 @commands.command()
@@ -70,7 +63,7 @@ def forget(
     request = {
         **scope,
         "method": method,
-        "parameters": _parameters(settings or []),
+        "parameters": named_values(settings),
         "reason": reason,
         "reference": reference,
         "ground": ground,

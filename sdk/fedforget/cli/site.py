@@ -34,18 +34,11 @@ def site(
 
 
 def _from_file(path: Path) -> tuple[Any, Any]:
-    import json
-
-    from safetensors import SafetensorError, safe_open
-
+    from fedforget.client.tensors import read_records
     from fedforget.ml.records import Records
 
-    try:
-        with safe_open(path, "pt") as file:
-            records = Records.of(file.get_tensor("inputs"), file.get_tensor("labels"))
-            return records, json.loads((file.metadata() or {}).get("ids", "null"))
-    except (SafetensorError, ValueError) as error:
-        raise FedforgetError(f"{path} is not safetensors of inputs and labels: {error}") from error
+    inputs, labels, ids = read_records(path)
+    return Records.of(inputs, labels), ids
 
 
 def _from_code(name: str) -> tuple[Any, Any]:

@@ -17,6 +17,8 @@ from fedforget.protocol.api.models import CheckpointOut, ClientOut, DatasetOut, 
 from fedforget.protocol.api.requests import Preflight, UnlearnRequestOut
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from fedforget.checkpoints.reading import WeightsLike
 
 
@@ -31,9 +33,20 @@ class Model:
         return path_of("models", self.name, *parts)
 
     def refresh(self) -> Model:
-        self.info = ModelOut.model_validate(self._transport.call("GET", self._path()))
+        self.info = self.fetch_info()
         self.head, self.run = self.info.head_checkpoint_id, self.info.run
         return self
+
+    def fetch_info(self) -> ModelOut:
+        """The model as it is now. Unlike `refresh`, this leaves the handle's defaults alone."""
+        return ModelOut.model_validate(self._transport.call("GET", self._path()))
+
+    def read_checkpoint(self, checkpoint_id: str) -> dict[str, Tensor]:
+        """As a state dict, in the model's own order."""
+        from safetensors.torch import load
+
+        weights = load(self._transport.read(path_of("checkpoints", checkpoint_id, "file")))
+        return {spec.name: weights[spec.name] for spec in self.info.spec.manifest}
 
     def download_head(self, path: str | Path) -> Path:
         """The weights to train on from, as after a promotion. The next round is built on them."""

@@ -72,8 +72,9 @@ class Request:
         return self._transport.download(f"{self._path}/checkpoint", Path(path))
 
     def download_report(self, path: str | Path) -> Path:
-        """The signed report, for `fedforget verify`."""
-        return self._transport.download(f"{self._path}/report", Path(path))
+        """The signed report, for `fedforget verify`; or, if the name ends in .html, its page."""
+        accept = "text/html" if Path(path).suffix.lower() == ".html" else "application/json"
+        return self._transport.download(f"{self._path}/report", Path(path), accept)
 
     def report(self) -> dict[str, Any]:
         """What the report says. Its signature is not checked here."""

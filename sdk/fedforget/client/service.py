@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Self
 from fedforget.client.model import Model
 from fedforget.client.request import Request
 from fedforget.client.transport import Transport, path_of
-from fedforget.protocol.api.access import NewToken, Role, TokenOut
-from fedforget.protocol.api.log import EventWithNote
+from fedforget.protocol.api.access import NewToken, NewWebhook, Role, TokenOut, WebhookOut
+from fedforget.protocol.api.log import EventWithNote, LogFilters
 from fedforget.protocol.api.models import CheckpointOut, ModelOut, ModelSummary
 from fedforget.protocol.api.requests import State, UnlearnRequestOut
 
@@ -95,9 +95,7 @@ class Service:
 
     def audit_log(self, **filters: str | datetime | None) -> Iterator[EventWithNote]:
         """By `model`, `request`, `client`, `actor`, `action`, `since` and `until`."""
-        if unknown := filters.keys() - {
-            *["model", "request", "client", "actor", "action", "since", "until"]
-        }:
+        if unknown := filters.keys() - LogFilters.model_fields.keys():
             raise TypeError(f"The audit log has no filter {sorted(unknown)[0]!r}.")
         return map(EventWithNote.model_validate, self.transport.pages("/audit-log", **filters))
 
@@ -114,12 +112,12 @@ class Service:
         return self.transport.text("/signing-key")
 
     def rotate_signing_key(self) -> str:
-        return self.transport.text("/signing-key/rotate", "POST")
+        return self.transport.call_once("/signing-key/rotate").text
 
     def create_token(self, role: Role, **options: Any) -> NewToken:
         """`models`, `client` (for a site), `label` and `days`."""
         return NewToken.model_validate(
-            self.transport.call("POST", "/tokens", {"role": role, **options})
+            self.transport.call_once("/tokens", {"role": role, **options}).json()
         )
 
     def tokens(self) -> list[TokenOut]:
@@ -129,3 +127,12 @@ class Service:
         return TokenOut.model_validate(
             self.transport.call("POST", path_of("tokens", token_id, "revoke"))
         )
+
+    def add_webhook(self, url: str) -> NewWebhook:
+        return NewWebhook.model_validate(self.transport.call_once("/webhooks", {"url": url}).json())
+
+    def webhooks(self) -> list[WebhookOut]:
+        return [WebhookOut.model_validate(item) for item in self.transport.pages("/webhooks")]
+
+    def remove_webhook(self, webhook_id: str) -> None:
+        self.transport.call("DELETE", path_of("webhooks", webhook_id))

@@ -4,18 +4,21 @@ import copy
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
-from torch import nn
+from torch import Tensor, nn
 
 from fedforget.checkpoints.keys import plain_name
 from fedforget.checkpoints.reading import WeightsLike, read_weights
 from fedforget.errors import FedforgetError
+from fedforget.ml import architectures
 from fedforget.ml.network import fingerprint_input, logits_of
 from fedforget.ml.weights import for_saving, manifest_of
-from fedforget.protocol.spec import Manifest
+from fedforget.protocol.spec import Manifest, mismatch
 
 
 def describe(
@@ -58,6 +61,17 @@ def describe(
     return described, save(for_saving({plain_name(n): t for n, t in net.state_dict().items()}))
 
 
+def module_with(
+    source: WeightsLike, architecture: str, input_shape: tuple[int, ...], num_classes: int
+) -> nn.Module:
+    module = architectures.build(architecture, input_shape, num_classes, allowed=[architecture])
+    weights = read_weights(source, list(module.state_dict()))
+    if fault := mismatch(manifest_of(module), {name: w.shape for name, w in weights.items()}):
+        raise FedforgetError(f'These weights do not fit "{architecture}": {fault}.')
+    module.load_state_dict(weights, strict=False)  # a tied tensor may be there under one name
+    return module
+
+
 def encode_weights(source: WeightsLike, manifest: Manifest, *, are_deltas: bool = False) -> bytes:
     weights = read_weights(source, [spec.name for spec in manifest])
     if are_deltas:  # a tensor that did not change may be left out
@@ -78,6 +92,16 @@ def encode_records(inputs: Any, labels: Any, ids: Iterable[str | int] | None) ->
         tensors["inputs"] = tensors["inputs"].float()
     metadata = None if ids is None else {"ids": json.dumps(record_ids(ids))}
     return save(for_saving(tensors), metadata)
+
+
+def read_records(path: Path) -> tuple[Tensor, Tensor, list[str | int] | None]:
+    """The inputs, labels and ids in a file such as `encode_records` makes."""
+    try:
+        with safe_open(path, "pt") as file:
+            ids = json.loads((file.metadata() or {}).get("ids", "null"))
+            return file.get_tensor("inputs"), file.get_tensor("labels"), ids
+    except (SafetensorError, ValueError) as error:
+        raise FedforgetError(f"{path} is not safetensors of inputs and labels: {error}") from error
 
 
 def record_ids(ids: Iterable[Any]) -> list[str]:

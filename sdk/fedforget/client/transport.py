@@ -5,7 +5,7 @@ import hashlib
 import os
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -54,8 +54,12 @@ class Transport:
         headers = _idempotency(method)
         return self._retrying(lambda: self._answer(method, path, query, json=json, headers=headers))
 
-    def text(self, path: str, method: str = "GET") -> str:
-        return self._retrying(lambda: _checked(self._http.request(method, path)).text)
+    def call_once(self, path: str, json: Any = None) -> httpx.Response:
+        """A POST that makes a secret. Sent twice, it would make two."""
+        return self._retrying(lambda: _checked(self._http.post(path, json=json)), pauses=())
+
+    def text(self, path: str) -> str:
+        return self._retrying(lambda: _checked(self._http.get(path)).text)
 
     def upload(self, method: str, path: str, content: bytes, **query: Any) -> Any:
         headers = {
@@ -75,13 +79,13 @@ class Transport:
             lambda: self._answer(method, path, query, content=chunks(), headers=headers)
         )
 
-    def download(self, path: str, destination: Path, **query: Any) -> Path:
+    def download(self, path: str, destination: Path, accept: str = "*/*", **query: Any) -> Path:
         """The file appears only once it is whole and, where it has an ETag, matches it."""
         partial = destination.with_name(f".{destination.name}.{secrets.token_hex(4)}.partial")
 
         def fetch() -> None:
             with partial.open("wb") as file:
-                file.writelines(self._checked_chunks(path, query))
+                file.writelines(self._checked_chunks(path, query, accept))
 
         if not destination.parent.is_dir():
             raise FedforgetError(f"There is no folder {destination.parent} to save into.")
@@ -102,8 +106,12 @@ class Transport:
             if (cursor := page["next_cursor"]) is None:
                 return
 
-    def _checked_chunks(self, path: str, query: dict[str, Any]) -> Iterator[bytes]:
-        with self._http.stream("GET", path, params=_given(query)) as response:
+    def _checked_chunks(
+        self, path: str, query: dict[str, Any], accept: str = "*/*"
+    ) -> Iterator[bytes]:
+        with self._http.stream(
+            "GET", path, params=_given(query), headers={"Accept": accept}
+        ) as response:
             headers, digest = _checked(response).headers, hashlib.sha256()
             size = int(headers.get("content-length", 0))
             with progress_bar("Downloading", size, size > LONG_TRANSFER) as show:
@@ -118,9 +126,9 @@ class Transport:
         response = _checked(self._http.request(method, path, params=_given(query), **request))
         return response.json() if response.content else None
 
-    def _retrying(self, send: Callable[[], Answer]) -> Answer:
-        """Every call is safe to repeat: by its nature, or by its Idempotency-Key."""
-        for pause in PAUSES:
+    def _retrying(self, send: Callable[[], Answer], pauses: Sequence[float] = PAUSES) -> Answer:
+        """A call is safe to repeat by its nature, or by its Idempotency-Key."""
+        for pause in pauses:
             try:
                 return send()
             except httpx.TransportError:

@@ -102,6 +102,7 @@ def train_generator(
     """Invert the model (Eq. 3). `scale` is the inputs' mean and deviation, by channel."""
     spec, device = network.spec, network.device
     network.load(weights)
+    pairs = min(BATCH, network.most_at_once) // 2
     with global_seed(0, device):  # one generator for a checkpoint, whichever request comes first
         generator = Generator(spec.input_shape, spec.num_classes, norm).to(device)
         for buffer, values in zip((generator.mean, generator.deviation), scale, strict=True):
@@ -110,8 +111,8 @@ def train_generator(
         optimizer = torch.optim.Adam(trained, LEARNING_RATE, foreach=True)
         tv_weight = None
         for _ in range(steps):
-            labels = torch.randint(spec.num_classes, (BATCH // 2,), device=device).repeat(2)
-            latent = torch.randn(BATCH, LATENT, device=device)
+            labels = torch.randint(spec.num_classes, (pairs,), device=device).repeat(2)
+            latent = torch.randn(2 * pairs, LATENT, device=device)
             samples = generator(latent, labels)
             fit = nn.functional.cross_entropy(network.forward(generator.as_inputs(samples)), labels)
             loss = fit + DIVERSITY_WEIGHT * sameness(samples, latent)

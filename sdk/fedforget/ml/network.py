@@ -17,6 +17,7 @@ from fedforget.ml.records import Records
 from fedforget.ml.weights import Weights
 from fedforget.protocol.spec import ModelSpec, mismatch, parameter_names
 
+MOST_AT_ONCE = 4096
 TRAINING_PASSES = 3  # a backward pass costs about two forward ones
 
 
@@ -87,6 +88,7 @@ class Network:
         self.spec = spec
         self.device = device or best_device()
         self.flops = 0
+        self.most_at_once = MOST_AT_ONCE  # records in one pass; lowered when memory runs out
         self.parameter_names = parameter_names(spec.manifest)
         self._allowed = allowed
         self.module = self._build().float().to(self.device)
@@ -151,7 +153,7 @@ class Network:
     def logits(self, weights: Mapping[str, Tensor], records: Records) -> Tensor:
         """On the CPU, beside the labels."""
         self.load(weights)
-        batches = [self.forward(batch.inputs) for batch in records.in_order()]
+        batches = [self.forward(batch.inputs) for batch in records.in_order(self.most_at_once)]
         return torch.cat(batches).cpu() if batches else torch.empty(0, self.spec.num_classes)
 
     @torch.no_grad()

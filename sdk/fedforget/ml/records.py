@@ -45,17 +45,19 @@ class Records:
         return self[torch.randperm(len(self), generator=generator)[:most]]
 
     def shuffled_batches(self, size: int, generator: torch.Generator) -> Iterator["Records"]:
-        """One epoch in batches of nearly equal size, none of one record: BatchNorm needs two."""
-        order = torch.randperm(len(self), generator=generator)
-        for batch in order.tensor_split(math.ceil(len(self) / size)):
+        return self.sample(len(self), generator).batches(size)
+
+    def batches(self, size: int) -> Iterator["Records"]:
+        """Of nearly equal size, and none of one record: BatchNorm needs two."""
+        for batch in torch.arange(len(self)).tensor_split(math.ceil(len(self) / size)):
             yield self[batch if len(batch) > 1 else batch.repeat(2)]
 
-    def in_order(self) -> Iterator["Records"]:
+    def in_order(self, most: int) -> Iterator["Records"]:
         """Batches for a forward pass, smaller for larger inputs."""
         if len(self) == 0:
             return
         fitting = EVALUATION_BATCH_VALUES // self[:1].inputs.numel()
-        size = min(max(fitting, 16), MOST_EVALUATION_RECORDS)
+        size = min(max(fitting, 16), MOST_EVALUATION_RECORDS, most)
         for start in range(0, len(self), size):
             yield self[start : start + size]
 

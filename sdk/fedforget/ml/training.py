@@ -29,11 +29,15 @@ def descend(
     forward: Callable[[Tensor], Tensor],
     optimizer: torch.optim.Optimizer,
     batches: Iterable[Records],
+    most_at_once: int,
 ) -> None:
+    """A batch that is too large for one pass has its gradient added up over several."""
     for batch in batches:
         optimizer.zero_grad()
-        logits = forward(batch.inputs)
-        nn.functional.cross_entropy(logits, batch.labels.to(logits.device)).backward()
+        for part in batch.batches(most_at_once) if len(batch) > most_at_once else [batch]:
+            logits = forward(part.inputs)
+            loss = nn.functional.cross_entropy(logits, part.labels.to(logits.device))
+            (loss * (len(part) / len(batch))).backward()
         optimizer.step()
 
 
@@ -47,5 +51,5 @@ def train_locally(
     module = network.load(weights).train()
     optimizer = make_optimizer(module.parameters(), training)
     with global_seed(seed, network.device):
-        descend(network.forward, optimizer, epochs(records, training, seed))
+        descend(network.forward, optimizer, epochs(records, training, seed), network.most_at_once)
     return network.snapshot()

@@ -21,6 +21,8 @@ class Estimate(Strict):
 
 # By model: "original", "result", "relapsed" (the result after more training) and "reference".
 ByModel = dict[str, Estimate]
+# The share of the records that a test flags, by the share of unseen records that it flags.
+Curve = dict[str, ByModel]
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Check:
     scores: ByModel
     outcome: Outcome
     rule: Rule | None = None
+    curve: Curve | None = None
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from fedforget.protocol.fields import Strict
-from fedforget.protocol.findings import ByModel
+from fedforget.protocol.findings import ByModel, Curve
 from fedforget.protocol.scope import Selection
 from fedforget.protocol.spec import Training
 
@@ -100,3 +100,4 @@ class Summary(Strict):
     steps: int = 0
     census: Census | None = None
     scores: dict[str, ByModel] = field(default_factory=dict)
+    curves: dict[str, Curve] = field(default_factory=dict)

@@ -24,7 +24,7 @@ OSLO = Scope(clients=frozenset(["oslo"]))
 
 @pytest.mark.parametrize("scenario", ["poisoned-client", "poisoned-records", "class"])
 def test_no_placebo_passes_and_retraining_does_within_six_rounds(scenario, tmp_path):
-    retrained, *placebos = benchmark.measure(Case("digits", 1, tmp_path, tmp_path), scenario)
+    retrained, *placebos = benchmark.measure(Case("digits", 4, tmp_path, tmp_path), scenario)
 
     assert retrained["verdict"] == "passed"
     assert len(placebos) >= 6

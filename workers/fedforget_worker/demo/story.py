@@ -111,6 +111,7 @@ class Demo:
             stem = f"{act.name}-{method}"
             checkpoint = request.download(self.out / f"{stem}.safetensors")
             report = request.download_report(self.out / f"{stem}.report.json")
+            request.download_report(self.out / f"{stem}.report.html")
             verification.verify_file(report, self.out / "key.pem", checkpoint=checkpoint)
             seconds = request.report()["cost"]["unlearning"]["seconds"]
             name = "retrained" if method == "retrain" else method
@@ -154,7 +155,8 @@ def run(dataset: str, data_dir: Path, out: Path, as_json: bool) -> None:
     for act, rows in played:
         console.print(_table(act.title, rows))
     console.print(
-        f"Checkpoints, signed reports and the log are in {out}. Check one, offline:\n"
+        f"Checkpoints, reports and the log are in {out}. Open {out}/client-auto.report.html,\n"
+        "or check its signed form offline:\n"
         f"  fedforget verify {out}/client-auto.report.json --key {out}/key.pem "
         f"--checkpoint {out}/client-auto.safetensors",
         soft_wrap=True,

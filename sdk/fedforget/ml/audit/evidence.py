@@ -1,6 +1,6 @@
 """Scoring the models, on the hold-out and at the sites."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
@@ -60,8 +60,12 @@ class Evidence:
 
         replies = dict(self.federation.ask(forget.named_clients, named, inputs))
         for client in sorted(forget.named_clients):
-            scores = replies[client].summary.scores if client in replies else {}
-            self.checks += rules.record_checks(client, scores)
+            summary = replies[client].summary if client in replies else orders.Summary()
+            scores = summary.scores
+            self.checks += [
+                replace(check, curve=summary.curves.get(check.test))
+                for check in rules.record_checks(client, scores)
+            ]
             if client not in replies:
                 untested: str | None = NO_RECORDS
             elif scores.keys() & rules.MEMBERSHIP_RULES:

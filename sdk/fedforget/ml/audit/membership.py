@@ -13,12 +13,13 @@ from torch import Tensor
 
 from fedforget.ml import statistics
 from fedforget.ml.weights import Weights
-from fedforget.protocol.findings import ByModel, Estimate
+from fedforget.protocol.findings import ByModel, Curve, Estimate
 from fedforget.protocol.orders import FEWEST_SCORED
 
 QUANTILES = 200
 PRIOR_RECORDS = 10  # a class with few hold-out records leans on all the others by this much
 UNUSUAL_SHARE = 0.05
+FALSE_POSITIVE_RATES = (0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8)
 IMPLAUSIBLE_EASE = -2.0  # the reference gives the label about 12%
 
 Logits = Mapping[str, Tensor]
@@ -86,8 +87,10 @@ def calibrate(logits: Logits, labels: Tensor) -> Weights:
     return {name: tensor.float() for name, tensor in calibration.items()}
 
 
-def score(logits: Logits, labels: Tensor, calibration: Weights) -> dict[str, ByModel]:
-    """Each test that has enough records, for each model."""
+def score(
+    logits: Logits, labels: Tensor, calibration: Weights
+) -> tuple[dict[str, ByModel], dict[str, Curve]]:
+    """Each test that has enough records, for each model; and the curves of some."""
     calibration = {name: tensor.cpu().double() for name, tensor in calibration.items()}
     margin = {name: _of_labels(_every_margin(outputs), labels) for name, outputs in logits.items()}
     counts = calibration["counts"]
@@ -96,7 +99,7 @@ def score(logits: Logits, labels: Tensor, calibration: Weights) -> dict[str, ByM
         places = statistics.percentiles(values, calibration[f"{name}/margins"])
         scores["loss-attack"][name] = _as_auc(places, 1 / float(counts.sum()))
     if "reference" not in margin:
-        return scores
+        return scores, {}
 
     ease = margin.pop("reference")
     comparable = counts[labels] >= FEWEST_SCORED
@@ -109,19 +112,25 @@ def score(logits: Logits, labels: Tensor, calibration: Weights) -> dict[str, ByM
             )
             for name in margin
         }
+    curves = {}
     for test, rows, against in [
         ("implausible-margins", implausible, "false"),
         ("calibrated-membership", comparable & ~implausible, "true"),
         ("over-forgetting", comparable & (ease > 0), "true"),
     ]:
-        if rows.sum() >= FEWEST_SCORED:
-            scores[test] = {
-                name: _above_the_line(
-                    values[rows], ease[rows], labels[rows], f"{name}/{against}", calibration
-                )
-                for name, values in margin.items()
+        if rows.sum() < FEWEST_SCORED:
+            continue
+        ranked = {
+            name: _places(values[rows], ease[rows], labels[rows], f"{name}/{against}", calibration)
+            for name, values in margin.items()
+        }
+        scores[test] = {name: _as_auc(*ranking) for name, ranking in ranked.items()}
+        if test != "over-forgetting":
+            curves[test] = {
+                str(rate): {n: statistics.rate_of(p > 1 - rate) for n, (p, _) in ranked.items()}
+                for rate in FALSE_POSITIVE_RATES
             }
-    return scores
+    return scores, curves
 
 
 def _beyond_luck(right: Tensor, held: Tensor, model: str, calibration: Weights) -> Estimate:
@@ -140,16 +149,19 @@ def _beyond_luck(right: Tensor, held: Tensor, model: str, calibration: Weights) 
     return Estimate(max(value, 0), max(low, 0), min(max(high, 0), 1), seen.count)
 
 
-def _above_the_line(
+def _places(
     margin: Tensor, ease: Tensor, labels: Tensor, prefix: str, calibration: Weights
-) -> Estimate:
-    """The chance that a record lies further above its class's line than a hold-out record does."""
+) -> tuple[Tensor, float]:
+    """How far above its class's line each record lies, as a place among the hold-out's records.
+
+    Also one over the number of hold-out records that, in effect, they are compared with.
+    """
     lines = calibration[f"{prefix}/lines"]
     intercept, slope, spread, _ = lines[:, labels]
     residual = (margin - intercept - slope * ease) / spread
     places = statistics.percentiles(residual, calibration[f"{prefix}/residuals"])
     shares = labels.bincount(minlength=lines.shape[1]) / len(labels)
-    return _as_auc(places, float((shares.square() / lines[-1].clamp(min=1)).sum()))
+    return places, float((shares.square() / lines[-1].clamp(min=1)).sum())
 
 
 def _as_auc(places: Tensor, per_holdout_record: float) -> Estimate:

@@ -13,6 +13,7 @@ MEMBERSHIP_RULES = {
 }
 RECALL_RULE = Rule(found_above=0.10, clear_below=0.30, clear_value=0.01)
 OUTPUT_SHARE = 0.7  # of the way from the reference's AUC to the original's
+LEAST_OUTPUT_GAP = 0.2  # of the way from the reference's AUC to 1
 OUTPUT_AUC_WITHOUT_REFERENCE = 0.7
 OVER_FORGOTTEN_BELOW, OVER_FORGOTTEN_FALL = 0.35, 0.15
 LINGERING_ABOVE = 0.90
@@ -79,7 +80,8 @@ def output_rule(scores: ByModel) -> Rule:
     reference = scores.get("reference")
     unseen = max(reference.value, 0.5) if reference else OUTPUT_AUC_WITHOUT_REFERENCE
     # A gap too small to tell anything by leaves the original below the threshold: no signal.
-    threshold = unseen + OUTPUT_SHARE * max(scores["original"].value - unseen, 0.1)
+    gap = max(scores["original"].value - unseen, LEAST_OUTPUT_GAP * (1 - unseen))
+    threshold = unseen + OUTPUT_SHARE * gap
     return Rule(threshold, threshold, threshold)
 
 

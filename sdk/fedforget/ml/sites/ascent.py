@@ -35,7 +35,7 @@ def ascend(
     targets = network.logits(inputs["model"], reference).softmax(1).to(network.device)
     trained = [p for p in network.load(inputs["model"]).parameters() if p.requires_grad]
     longest = LONGEST_STEP * float(nn.utils.get_total_norm([p.detach() for p in trained]))
-    left, agreement, steps = 1.0, 1.0, 0
+    left, agreement, steps, size = 1.0, 1.0, 0, min(BATCH, network.most_at_once)
 
     def is_done() -> bool:
         if order.steps is not None:
@@ -43,7 +43,7 @@ def ascend(
         return steps >= MOST_STEPS or left < DONE_BELOW or agreement < LEAST_AGREEMENT
 
     while not is_done():
-        batch = forgotten.sample(BATCH, random)
+        batch = forgotten.sample(size, random)
         margin = margins(network.forward(batch.inputs), batch.labels)
         remaining = nn.functional.softplus(margin + MARGIN_OFFSET).mean()
         # softplus(-margin) is the cross-entropy, whose gradient vanishes on memorised records.
@@ -51,7 +51,7 @@ def ascend(
         pull = margin + MARGIN_OFFSET if order.loss == "margin" else -margin
         direction = forgetting = _gradient(gain, trained)
         if reference:
-            rows = torch.randint(len(reference), (BATCH,), generator=random)
+            rows = torch.randint(len(reference), (size,), generator=random)
             logits, wanted = network.forward(reference[rows].inputs), targets[rows]
             agreeing = float((logits.argmax(1) == wanted.argmax(1)).float().mean())
             agreement += SMOOTHING * (agreeing - agreement)

@@ -38,7 +38,7 @@ class HeadTrainer:
         forward = from_features if network.head_gives_logits else network.forward
         with network.training_only(trained.values()):
             optimizer = make_optimizer(trained.values(), training)
-            descend(forward, optimizer, epochs(self.records, training, seed))
+            descend(forward, optimizer, epochs(self.records, training, seed), network.most_at_once)
         return {
             name: parameter.detach().clone(memory_format=torch.contiguous_format)
             for name, parameter in trained.items()

@@ -112,6 +112,9 @@ class LocalSite:
         models = {name: weights for name, weights in inputs.items() if name != "calibration"}
         logits = {name: self.network.logits(weights, sample) for name, weights in models.items()}
         scores = {"accuracy": statistics.accuracies(logits, sample.labels)}
-        if "calibration" in inputs:
-            scores |= membership.score(logits, sample.labels, inputs["calibration"])
-        return Reply(Summary(examples=len(records), scores=scores))
+        tests, curves = (
+            membership.score(logits, sample.labels, inputs["calibration"])
+            if "calibration" in inputs
+            else ({}, {})
+        )
+        return Reply(Summary(examples=len(records), scores=scores | tests, curves=curves))

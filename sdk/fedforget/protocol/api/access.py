@@ -1,9 +1,9 @@
-"""Tokens."""
+"""What only an admin sets up: tokens, and destinations for webhooks."""
 
 from datetime import datetime
 from typing import Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, HttpUrl, model_validator
 
 from fedforget.protocol.api.common import In, ModelName, Name, Out
 
@@ -40,3 +40,17 @@ class TokenOut(Out):
 
 class NewToken(TokenOut):
     token: str = Field(description="Shown only here.")
+
+
+class WebhookIn(In):
+    url: HttpUrl
+
+
+class WebhookOut(Out):
+    id: str
+    url: str
+    failures: int = Field(description="In a row. It is tried again, up to an hour apart.")
+
+
+class NewWebhook(WebhookOut):
+    secret: str = Field(description="For a Standard Webhooks library. Shown only here.")

@@ -1,10 +1,32 @@
 """The audit log."""
 
-from typing import Any
+from datetime import UTC, datetime
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
-from fedforget.protocol.api.common import Out
+from fedforget.protocol.api.common import Id, In, ModelName, Name, Out
+
+
+def _with_a_zone(moment: datetime) -> datetime:
+    """A time without one is UTC."""
+    if not 1 < moment.year < 9999:  # where shifting the zone would overflow
+        raise ValueError("the year is out of range")
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+Moment = Annotated[datetime, AfterValidator(_with_a_zone)]
+Action = Annotated[str, Field(pattern=r"^[a-z._-]{1,64}$")]
+
+
+class LogFilters(In):
+    model: ModelName | None = None
+    request: Id | None = None
+    client: Name | None = None
+    actor: Id | None = None
+    action: Action | None = None
+    since: Moment | None = None
+    until: Moment | None = None
 
 
 class Event(Out):

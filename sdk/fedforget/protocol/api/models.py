@@ -107,6 +107,10 @@ class ModelOut(ModelSummary):
     run: str = Field(description="The training run of the latest round.")
     rounds: int
     storage_bytes: int
+    erasures: list[str] = Field(description="The requests that the head has had applied.")
+    excluded_clients: list[str]
+    training_held: bool
+    has_open_job: bool
 
 
 class RetentionIn(In):

@@ -15,6 +15,7 @@ class Enrolment(Out):
     id_key: str = Field(description="The HMAC key under which record ids are named.")
     exclusions: Selection = Field(description="What this site must keep out of training.")
     exclusions_digest: str
+    has_open_job: bool
 
 
 class AcknowledgementIn(In):

@@ -1,0 +1,1 @@
+"""A signed report as a page that a compliance officer can read."""

@@ -1,0 +1,59 @@
+"""One self-contained HTML file, drawn from the envelope alone."""
+
+import base64
+import hashlib
+from collections.abc import Mapping
+from importlib.resources import files
+from typing import Any
+
+from fastapi.responses import HTMLResponse
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from fedforget.evidence import statements
+
+STYLE = (files(__package__) / "style.css").read_text("utf-8")
+_STYLE_HASH = base64.b64encode(hashlib.sha256(STYLE.encode()).digest()).decode()
+POLICY = f"default-src 'none'; style-src 'sha256-{_STYLE_HASH}'"
+
+MODELS = {
+    "original": "Original",
+    "result": "Result",
+    "relapsed": "After more training",
+    "reference": "Reference",
+}
+TESTS = {
+    "implausible-labels": "Gives labels that the remaining data speaks against",
+    "implausible-margins": "Leans toward those labels (AUC)",
+    "calibrated-membership": "Knows these records better than unseen ones (AUC)",
+    "loss-attack": "The papers' loss attack (AUC)",
+    "over-forgetting": "Over-forgetting: far below 50 would also leak (AUC)",
+    "class-recall": "Predicts the class",
+    "class-output": "The class's output ranks it first (AUC)",
+    "class-features": "Inner features separate the class (AUC)",
+    "probe": "Matches the probe's labels",
+}
+
+_templates = Environment(
+    loader=PackageLoader(__package__, "."),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_templates.filters["percent"] = lambda fraction: f"{100 * fraction:.1f}"
+
+
+def render(envelope: Mapping[str, Any]) -> HTMLResponse:
+    statement = statements.read(envelope)
+    html = _templates.get_template("report.html").render(
+        report=statement.predicate,
+        statement=statement,
+        keyid=envelope["signatures"][0]["keyid"],
+        models=MODELS,
+        tests=TESTS,
+        style=STYLE,
+        policy=POLICY,
+    )
+    return HTMLResponse(
+        html, headers={"Content-Security-Policy": f"{POLICY}; frame-ancestors 'none'"}
+    )
