@@ -30,8 +30,7 @@ test: .venv-flower/.installed
 lint: .venv-flower/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --exclude sdk/fedforget/flower
-	$(BIN)/mypy --python-executable .venv-flower/bin/python --package fedforget.flower
+	$(BIN)/mypy --python-executable .venv-flower/bin/python
 	$(BIN)/lint-imports
 
 format: install

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
 
+from anyio import to_thread
 from fastapi import FastAPI
 
 from fedforget import __version__
@@ -36,6 +37,7 @@ from fedforget_server.sites import routes as sites
 from fedforget_server.webhooks import delivery
 from fedforget_server.webhooks import routes as webhooks
 
+THREADS = 256  # each upload holds one for as long as it lasts
 FEATURES = (
     *(models, client_routes, checkpoints, rounds, datasets),
     *(requests, action_routes, jobs, sites, audit, access, webhooks, health),
@@ -60,6 +62,7 @@ def prepare(backend: Backend) -> None:
 def create_app(backend: Backend) -> FastAPI:
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        to_thread.current_default_thread_limiter().total_tokens = THREADS
         with (
             background.repeating("reconciler", reconciler.Reconciler(backend)),
             background.repeating("webhook sender", partial(delivery.deliver_due, backend)),

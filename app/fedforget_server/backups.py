@@ -1,4 +1,4 @@
-"""Backup and restore. A backup is a home folder: `fedforget serve --home` can serve a copy of it."""
+"""Backup and restore. A backup is a home folder: `fedforget serve --home` can serve a copy."""
 
 import contextlib
 import shutil
@@ -88,7 +88,7 @@ def _copy_rows(source: Connection, target: Connection) -> None:
     for table in Table.metadata.sorted_tables:
         rows = select(table).order_by(*table.primary_key).execution_options(yield_per=ROWS_AT_ONCE)
         for batch in source.execute(rows).mappings().partitions():
-            target.execute(insert(table), batch)
+            target.execute(insert(table), [dict(row) for row in batch])
         counted = table.autoincrement_column
         if counted is not None and target.dialect.name == "postgresql":
             sequence = func.pg_get_serial_sequence(table.name, counted.name)

@@ -11,6 +11,7 @@ from sklearn.datasets import load_digits
 import fedforget
 from fedforget.ml.architectures import mlp
 
+torch.manual_seed(0)
 digits = load_digits()
 inputs, labels = torch.tensor(digits.data).float() / 16, torch.tensor(digits.target)
 holdout, *shares = torch.randperm(len(labels)).tensor_split([600, 900, 1200, 1500])

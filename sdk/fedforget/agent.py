@@ -105,11 +105,12 @@ class SiteAgent:
         """Carry out one order, if one comes within `wait` seconds."""
         offered = self._transport.call("GET", "/site/work", wait=wait)
         if offered is None:
+            if self._job_id and not self._enrolment().has_open_job:
+                self._start_afresh(None)
             return False
         work, path = Work.model_validate(offered), path_of("site", "work", offered["id"])
         if work.job_id != self._job_id:
-            self._job_id = work.job_id
-            self._site.drop_features()
+            self._start_afresh(work.job_id)
         with self._heartbeat():
             inputs = self._fetch_inputs(work, path)
             try:
@@ -125,6 +126,11 @@ class SiteAgent:
                 answer = ReplyIn(error=f"{told[:1000]} (the site's own log has more).")
             self._transport.call("PUT", f"{path}/reply", answer.model_dump(mode="json"))
         return True
+
+    def _start_afresh(self, job_id: str | None) -> None:
+        """No weights or features outlive their job."""
+        self._job_id, self._inputs = job_id, {}
+        self._site.drop_features()
 
     def _fetch_inputs(self, work: Work, path: str) -> dict[str, Weights]:
         self._inputs = {

@@ -7,8 +7,15 @@ import signal
 import subprocess
 
 import pytest
+import torch
+from safetensors.torch import load_file
+from sqlalchemy import select
 
+from fedforget.checkpoints.converting import convert
 from fedforget.ml import architectures, datasets, simulation
+from fedforget_server.rounds import sums
+from fedforget_server.rounds.tables import Update
+from tests.support.checks import need
 from tests.support.processes import ROOT, TOKEN, Process, Server, environment, free_port, wait_until
 
 BIN = ROOT / ".venv-flower" / "bin"
@@ -20,7 +27,8 @@ def flower(server, folder):
     """Gives a function that starts a run."""
     app, address = shutil.copytree(ROOT / "examples/flower", folder / "app"), free_port()
     (folder / "config.toml").write_text(
-        f'[superlink]\ndefault = "test"\n[superlink.test]\naddress = "127.0.0.1:{address}"\ninsecure = true\n'
+        f'[superlink]\ndefault = "test"\n'
+        f'[superlink.test]\naddress = "127.0.0.1:{address}"\ninsecure = true\n'
     )
     site = environment(url=server.url) | {
         "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
@@ -60,8 +68,23 @@ def accuracy(weights, records):
     return float((net(records.inputs).argmax(1) == records.labels).float().mean())
 
 
+def assert_the_deltas_rebuild_flowers_average(server, model):
+    """In its first round, FedAvgM has no momentum yet."""
+    first = model.rounds()[0]
+    rebuilt = model.read_checkpoint(first.base_id)
+    with server.backend.read() as db, server.backend.blobs.workspace(model.name) as space:
+        updates = [u for u in db.scalars(select(Update).filter_by(number=1)) if u.client]
+        for update in updates:
+            share = update.examples / sum(each.examples for each in updates)
+            for name, delta in sums.read(space, update.blob).items():
+                rebuilt[name] += share * torch.from_numpy(delta)
+    assert len(updates) == 3
+    torch.testing.assert_close(rebuilt, model.read_checkpoint(first.result_id), rtol=0, atol=1e-6)
+
+
 @pytest.mark.timeout(900)
 def test_a_running_federation_forgets_a_client_and_rides_out_an_outage(tmp_path):
+    need(str(BIN / "flwr"))
     test = datasets.load("digits", tmp_path).test
     probe = simulation.Backdoor(label=0).probe(test)
     with Server(tmp_path / "service") as server, flower(server, tmp_path) as start_run:
@@ -75,6 +98,8 @@ def test_a_running_federation_forgets_a_client_and_rides_out_an_outage(tmp_path)
         wait_until(lambda: len(model.rounds()) >= 3, PATIENCE)
         assert [past.number for past in model.rounds()][:3] == [1, 2, 3]
         assert accuracy(model.read_checkpoint(model.refresh().head), probe) > 0.5
+
+        assert_the_deltas_rebuild_flowers_average(server, model)
 
         request = model.forget(
             clients=["oslo"], method="retrain", hold_training=True, promote_on_pass=True
@@ -90,3 +115,31 @@ def test_a_running_federation_forgets_a_client_and_rides_out_an_outage(tmp_path)
         final = model.read_checkpoint(after[-1].result_id)
         assert accuracy(final, probe) < 0.1
         assert accuracy(final, test) > 0.9
+
+
+def test_fedadam_takes_up_an_erasure_even_when_no_client_replies(server, tiny, tmp_path):
+    need(str(BIN / "flwr"))
+    tiny.train("a", "b", "c")
+    request = server.finish(tiny.model, clients=["a"])
+    script = [
+        BIN / "python",
+        ROOT / "tests/support/fedadam_run.py",
+        tiny.name,
+        request.id,
+        tmp_path,
+    ]
+    done = subprocess.run(
+        script, env=environment(url=server.url, token=TOKEN), capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+
+    *_, after = tiny.model.rounds()
+    assert (after.number, after.base_id, after.clients) == (
+        3,
+        request.info.checkpoint_id,
+        ["b", "c"],
+    )
+    unlearned = tiny.model.read_checkpoint(after.base_id)
+    torch.testing.assert_close(tiny.head(), unlearned, rtol=0, atol=0.0011)  # one step of FedAdam
+    convert(tmp_path / "flower.npz", tmp_path / "w.safetensors", like=tmp_path / "like.pt")
+    tiny.net.load_state_dict(load_file(tmp_path / "w.safetensors"), strict=True)

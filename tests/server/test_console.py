@@ -1,4 +1,4 @@
-"""The console in real Chromium. Set FEDFORGET_SCREENSHOTS to a folder to keep a picture of each page."""
+"""The console in real Chromium. FEDFORGET_SCREENSHOTS names a folder for pictures of it."""
 
 import os
 import re

@@ -68,7 +68,9 @@ def test_no_erasure_is_undone_and_nothing_needed_is_destroyed(server):
 
         @rule(index=pick, action=st.sampled_from(["cancel", "retry"]))
         def cancel_or_retry(self, index, action):
-            with may_be_refused("already-promoted", "still-running", "method-unavailable"):
+            with may_be_refused(
+                "already-promoted", "still-running", "method-unavailable", "cancelled"
+            ):
                 getattr(self.chosen(index), action)()
 
         @rule(index=pick, set_aside=st.booleans(), and_purge=st.booleans())

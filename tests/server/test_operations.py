@@ -147,7 +147,8 @@ def test_schemathesis_finds_no_server_error_and_nothing_undocumented(tmp_path):
             "[parameters]\n"
             + "".join(f"{name} = {json.dumps(value)}\n" for name, value in known.items())
         )
-        checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+        checks = "not_a_server_error,status_code_conformance,"
+        checks += "content_type_conformance,response_schema_conformance"
         done = subprocess.run(
             [
                 *[Path(sys.executable).with_name("schemathesis"), "run"],

@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from fedforget import JobError
+from fedforget.evidence.verification import verify_file
 from fedforget_server.requests.legal import due_date
 from tests.support.checks import refused
 
@@ -56,13 +57,31 @@ def test_a_later_request_builds_on_an_earlier_result(server, model, tmp_path):
     assert second.promote(**ANYWAY).requests == [first.id, second.id]
 
 
-def test_a_later_request_takes_on_an_earlier_one_that_training_has_passed(server, tiny, model):
+def test_a_later_request_takes_on_an_earlier_one_that_training_has_passed(
+    server, tiny, model, tmp_path
+):
     first = server.finish(model, clients=["a"])
     tiny.train("b", "c")
     second = server.finish(model, clients=["b"])
 
     assert second.report()["input"]["checkpoint"] == model.head
     assert second.report()["scope"]["earlier_requests_included"] == [first.id]
+    first.retry()
+    second.promote(**ANYWAY)
+    first.purge()  # its evidence is now that of the job whose result is in the model
+    assert server.run_next_job(model) is None
+    (key := tmp_path / "key.pem").write_text(server.service.signing_keys())
+    verify_file(
+        first.download_evidence(tmp_path / "b"), key, checkpoint=model.download_head(tmp_path / "w")
+    )
+
+
+def test_a_cancelled_request_that_others_built_on_cannot_be_revived(server, model):
+    first, second = (server.finish(model, clients=[client]) for client in "ab")
+    first.cancel()
+    with refused(409, "cancelled", "File it anew"):
+        first.retry()
+    assert second.cancel().retry().state == "queued"
 
 
 def test_only_a_passed_result_is_promoted_without_a_reason(server, model):

@@ -78,9 +78,11 @@ class JobFiles:
             hosted = {client: dataset.sha256 for client, dataset in plan.hosted.items()}
             left_out = [sorted(excluded.clients), records, sorted(excluded.classes)]
             owner = json_sha256([left_out, hosted, sorted(plan.remote), plan.start.id])
+        elif kind == "progress":
+            # Made for another plan, it may have seen data that has to go now.
+            owner = json_sha256([self.lease.job_id, plan.start.id, plan.also_forgets])
         else:
-            # Progress made from another starting point may have seen data that has to go now.
-            owner = plan.start.id + (self.lease.job_id if kind == "progress" else "")
+            owner = plan.start.id
         return f"{kind}/{owner}/{name}"
 
     def keep(self, kind: str, name: str, weights: Weights, *, for_this_job: bool) -> Blob:

@@ -33,7 +33,7 @@ def list_events(
     paging: PagingDep,
     filters: Annotated[LogFilters, Depends()],
 ) -> Page[EventWithNote]:
-    """Events, oldest first. `since` and `until` are inclusive; `client` is a name or a pseudonym."""
+    """Oldest first. `since` and `until` are inclusive; `client` is a name or a pseudonym."""
     exact = filters.model_dump(include={"model", "request", "actor", "action"}, exclude_none=True)
     query, client = _visible_to(caller).filter_by(**exact), filters.client
     if filters.since:

@@ -65,7 +65,7 @@ def _no_history(plan: Plan) -> list[str]:
         others = f" (request {listed(plan.also_forgets)} goes with it)" if plan.also_forgets else ""
         return [f"ConDa removes only whole clients, not records or classes{others}"]
     if lacking := sorted(plan.forget.clients - plan.sums.keys()):
-        return [f"there is no recorded history of client {listed(lacking)}"]
+        return [f"there is no recorded history of client {listed(lacking)} in the current weights"]
     return []
 
 

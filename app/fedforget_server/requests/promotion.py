@@ -8,7 +8,8 @@ from fedforget.protocol.spec import listed
 from fedforget_server.checkpoints.service import get_checkpoint, get_head
 from fedforget_server.checkpoints.tables import Checkpoint
 from fedforget_server.database import now
-from fedforget_server.jobs.tables import Job
+from fedforget_server.jobs import lifecycle
+from fedforget_server.jobs.tables import OPEN, Job
 from fedforget_server.models.service import get_model
 from fedforget_server.problems import ConflictError
 from fedforget_server.requests import standing
@@ -56,7 +57,8 @@ def promote(db: Session, request: UnlearnRequest, body: PromoteIn, actor: str) -
             f"{len(later)} round(s) were recorded after this result's starting point. Promote "
             'with "set_aside_rounds" to leave them out of the model, or retry the request.',
         )
-    unproven = _unproven_steps(db, result, head)
+    jobs = _jobs_behind(db, result, head)
+    unproven = [job for job in dict.fromkeys(jobs.values()) if job.verdict != "passed"]
     if unproven and body.override_reason is None:
         raise ConflictError(
             "not-passed",
@@ -64,7 +66,7 @@ def promote(db: Session, request: UnlearnRequest, body: PromoteIn, actor: str) -
             f'{unproven[0].verdict}. To promote all the same, give an "override_reason".',
         )
     in_force = standing.requests_in_force(db, model.name)
-    carried_out = [r for r in in_force if r.id in result.forgets and r.promoted_at is None]
+    carried_out = [r for r in in_force if r.id in jobs]
     if not body.dry_run:
         model.head_checkpoint_id = result.id
         for overtaken in later:
@@ -72,7 +74,7 @@ def promote(db: Session, request: UnlearnRequest, body: PromoteIn, actor: str) -
         staged = select(Update).filter_by(model_name=model.name, committed=False)
         staging.abandon(db, list(db.scalars(staged)))
         for each in carried_out:
-            each.promoted_at, each.promoted_checkpoint_id = now(), result.id
+            _mark_promoted(db, each, jobs[each.id], result)
             record_event(
                 db,
                 actor,
@@ -92,12 +94,23 @@ def promote(db: Session, request: UnlearnRequest, body: PromoteIn, actor: str) -
     )
 
 
-def _unproven_steps(db: Session, result: Checkpoint, head: Checkpoint) -> list[Job]:
-    """A result can be built on others that were never promoted. Each one's verdict counts."""
-    unproven, step = [], result
-    while step.kind == "unlearned" and step.parent_id and set(step.forgets) - set(head.forgets):
+def _jobs_behind(db: Session, result: Checkpoint, head: Checkpoint) -> dict[str, Job]:
+    """For each request that `result` adds to the head's, the job that applied it.
+
+    A result can build on others that were never promoted, and a job can apply several requests.
+    """
+    jobs: dict[str, Job] = {}
+    step = result
+    while step.parent_id and (added := set(step.forgets) - set(head.forgets)):
+        parent = get_checkpoint(db, step.parent_id)
         job = db.scalars(select(Job).filter_by(checkpoint_id=step.id)).one()
-        if job.verdict != "passed":
-            unproven.append(job)
-        step = get_checkpoint(db, step.parent_id)
-    return unproven
+        jobs |= dict.fromkeys(added - set(parent.forgets), job)
+        step = parent
+    return jobs
+
+
+def _mark_promoted(db: Session, request: UnlearnRequest, job: Job, result: Checkpoint) -> None:
+    """Its report becomes that of the job whose work is now in the model."""
+    if request.job.state in OPEN:
+        lifecycle.finish(db, request.job, "cancelled")
+    request.job_id, request.promoted_at, request.promoted_checkpoint_id = job.id, now(), result.id

@@ -20,9 +20,11 @@ from fedforget_server.access.callers import Caller
 from fedforget_server.audit import log
 from fedforget_server.backend import Backend
 from fedforget_server.checkpoints.service import get_head
+from fedforget_server.checkpoints.tables import Checkpoint
 from fedforget_server.database import new_id, now
 from fedforget_server.idempotency import Attempt
 from fedforget_server.jobs import lifecycle
+from fedforget_server.jobs.tables import Job
 from fedforget_server.models import clients
 from fedforget_server.models.service import get_model
 from fedforget_server.models.tables import Model
@@ -166,6 +168,8 @@ def retry(db: Session, request_id: str, caller: Caller, key: str | None, *, dry_
     _check_not_promoted(request, "run again")
     if request.job.state not in FINISHED:
         raise ConflictError("still-running", f"Request {request.id} is {request.job.state}.")
+    if request.cancelled:
+        _check_nothing_built_on(db, request)
     parameters = parameters_of(request)
     plan = plan_for(db, request)
     scopes.check_something_remains(plan)
@@ -176,6 +180,20 @@ def retry(db: Session, request_id: str, caller: Caller, key: str | None, *, dry_
     lifecycle.enqueue(db, request, has_sites=bool(plan.sites))
     attempt.remember(db, request.id)
     record_event(db, caller.id, "request.retried", request, job=request.job_id)
+
+
+def _check_nothing_built_on(db: Session, request: UnlearnRequest) -> None:
+    """Such a lineage names the request, yet could learn its data again after the cancelling."""
+    others = (
+        select(Checkpoint.forgets)
+        .join(Job, Job.checkpoint_id == Checkpoint.id)
+        .where(Job.model_name == request.model_name, Job.request_id != request.id)
+    )
+    if any(request.id in forgets for forgets in db.scalars(others)):
+        raise ConflictError(
+            "cancelled",
+            f"Request {request.id} was cancelled after others built on it. File it anew.",
+        )
 
 
 def readmit(db: Session, model: Model, client: str, actor: str, reason: str) -> None:

@@ -103,14 +103,24 @@ def _verify_bundle(
         with zipfile.ZipFile(path) as bundle:
             names = [REPORT_FILE, *{RECEIPT_FILE}.intersection(bundle.namelist())]
             signed = [_statement(bundle.read(name), keys) for name in names]
-            kinds = [statement.predicate_type for statement in signed]
-            requests = {statement.predicate.get("request") for statement in signed}
-            if kinds != [statements.REPORT, statements.RECEIPT][: len(kinds)] or len(requests) > 1:
-                raise VerificationError("The bundle's report and receipt are not of one request.")
+            _check_of_one_request(signed)
             with bundle.open(LOG_FILE) as lines:
                 return signed, chain.verify_export(lines, keys, [*anchors, *map(_anchor, signed)])
     except (KeyError, zipfile.BadZipFile) as error:
         raise VerificationError(f"This is not a whole evidence bundle: {error}") from error
+
+
+def _check_of_one_request(signed: list[Statement]) -> None:
+    report, *receipts = signed
+    if report.predicate_type != statements.REPORT:
+        raise VerificationError("The bundle's report is not a report.")
+    covered = [report.predicate["request"], *report.predicate["scope"]["earlier_requests_included"]]
+    for receipt in receipts:
+        if (
+            receipt.predicate_type != statements.RECEIPT
+            or receipt.predicate["request"] not in covered
+        ):
+            raise VerificationError("The bundle's report and receipt are not of one request.")
 
 
 def _check_subject(statement: Statement, checkpoint: Path | None, scope: Path | None) -> list[str]:

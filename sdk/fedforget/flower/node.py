@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
@@ -42,7 +42,7 @@ class Node:
         except UnreachableError:
             if RECORD not in context.state:
                 raise
-            allowed = set(context.state[RECORD]["allowed"])
+            allowed = set(cast("list[str]", context.state[RECORD]["allowed"]))
             rows = [row for row, name in enumerate(names) if name in allowed]
         return Subset(dataset, rows)
 

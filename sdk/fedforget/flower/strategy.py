@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
@@ -59,7 +59,7 @@ class Recorded(Strategy):
         if weights := self._recorder.weights_to_adopt():
             self._inner = self._make_strategy()
             arrays = self._adopted = ArrayRecord(weights)
-        return self._inner.configure_train(server_round, arrays, config, self._roster)
+        return self._inner.configure_train(server_round, arrays, config, cast(Grid, self._roster))
 
     def _let_erasures_finish(self) -> None:
         while True:
@@ -93,12 +93,14 @@ class Recorded(Strategy):
         )
         name = self._roster.names[reply.metadata.src_node_id]
         # Copied, since a strategy may change a reply as it aggregates.
-        return name, (dict(arrays), float(metrics[self._weighted_by_key]))
+        return name, (dict(arrays), cast(float, metrics[self._weighted_by_key]))
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        return self._inner.configure_evaluate(server_round, arrays, config, self._roster)
+        return self._inner.configure_evaluate(
+            server_round, arrays, config, cast(Grid, self._roster)
+        )
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]

@@ -24,11 +24,9 @@ def class_weights(federation: Federation) -> Tensor:
     return shares.index_fill(0, torch.tensor(sorted(federation.exclude.classes)).long(), 0)
 
 
-def weighted_drop(before: Tensor, after: Tensor, weights: Tensor) -> Estimate | None:
-    """From which records each model gets right. None if no record has any weight."""
+def weighted_drop(before: Tensor, after: Tensor, weights: Tensor) -> Estimate:
+    """From which records each model gets right."""
     total = float(weights.sum())
-    if total == 0:
-        return None
     lost = before.float() - after.float()
     drop = float(weights @ lost) / total
     # One record's worth is added, so that a few records that all agree do not look certain.

@@ -141,8 +141,10 @@ class Evidence:
             labels = self.holdout.labels
             before, after = (statistics.is_right(self.logits[name], labels) for name in self.pair)
             weights = utility.class_weights(self.federation)[labels]
-            if drop := utility.weighted_drop(before, after, weights):
-                return rules.judge_utility("hold-out", drop)
+            if weights.any():
+                return rules.judge_utility(
+                    "hold-out", utility.weighted_drop(before, after, weights)
+                )
         if accuracy.retained:
             drop = utility.unpaired_drop(accuracy.retained["original"], accuracy.retained["result"])
             return rules.judge_utility("retained records", drop)

@@ -52,6 +52,14 @@ def outcome_of(scores: ByModel, rule: Rule) -> Outcome:
     return "cleared" if is_clear and "relapsed" in scores else "unclear"
 
 
+def without_need_of_relapse(check: Check) -> Check:
+    """For weights that never saw the data, and so have nothing to regain."""
+    if check.rule is None:
+        return check
+    scores = {**check.scores, "relapsed": check.scores["result"]}
+    return replace(check, outcome=outcome_of(scores, check.rule))
+
+
 def record_checks(client: str, scores: Mapping[str, ByModel]) -> list[Check]:
     subject = Subject("client", client)
     checks = {

@@ -40,6 +40,8 @@ def audit(job: Job, result: Weights, probes: Mapping[str, Records], *, exact: bo
         evidence.test_class(label)
     for name, probe in probes.items():
         evidence.test_probe(name, probe)
+    if exact:
+        evidence.checks = list(map(rules.without_need_of_relapse, evidence.checks))
     accuracy = evidence.accuracy()
     kept = evidence.utility(accuracy)
     verdict, reasons = rules.decide(evidence.checks, evidence.subjects, kept, exact=exact)

@@ -10,12 +10,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from fedforget.ml import statistics, utility
+from fedforget.ml import utility
 from fedforget.ml.federation import over_all
 from fedforget.ml.job import Job, Outcome
 from fedforget.ml.methods.conda import conda
 from fedforget.ml.methods.fedcare import fedcare
 from fedforget.ml.methods.retrain import retrain
+from fedforget.ml.methods.tuning import holdout_meter
 from fedforget.ml.network import derive_seed
 from fedforget.ml.short_rounds import train_in_short_rounds
 from fedforget.ml.weights import Weights, is_finite
@@ -29,7 +30,7 @@ from fedforget.protocol.parameters import (
 STAGE_SHARES = (AUTO_FIRST_SHARE, 0.2, 0.25, 0.36)  # of a full retraining
 CLOSE_ENOUGH = 0.015
 LEAST_GAIN = 0.005
-FEWEST_TUNING_RECORDS, MOST_TUNING_RECORDS = 100, 3000
+FEWEST_TUNING_RECORDS = 100
 
 
 def auto(job: Job, parameters: AutoParameters) -> Outcome:
@@ -83,18 +84,11 @@ def _retrain_as_needed(job: Job, rounds: int, max_cost: float) -> Outcome:
 
 def _drop_meter(job: Job) -> Callable[[Weights], float]:
     """On the methods' part of the hold-out, or else on the sites' own retained records."""
-    if job.holdout is None or len(job.holdout) < FEWEST_TUNING_RECORDS:
-        return partial(_drop_at_sites, job)
-    tuning = job.holdout[:MOST_TUNING_RECORDS]
-    importance = utility.class_weights(job.federation)[tuning.labels]
-    before = statistics.is_right(job.network.logits(job.original, tuning), tuning.labels)
-
-    def drop_on_holdout(weights: Weights) -> float:
-        after = statistics.is_right(job.network.logits(weights, tuning), tuning.labels)
-        drop = utility.weighted_drop(before, after, importance)
-        return drop.value if drop else _drop_at_sites(job, weights)
-
-    return drop_on_holdout
+    # A class that loses most of its records can still be learned from the rest, given time.
+    importance = utility.class_weights(job.federation).sqrt()
+    if measure := holdout_meter(job, FEWEST_TUNING_RECORDS, importance):
+        return lambda weights: measure(weights).value
+    return partial(_drop_at_sites, job)
 
 
 def _drop_at_sites(job: Job, weights: Weights) -> float:

@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 
 from fedforget.errors import FedforgetError
-from fedforget.ml import statistics, utility
 from fedforget.ml.job import History, Job, Outcome
 from fedforget.ml.methods.recovery import recover
-from fedforget.ml.records import Records
+from fedforget.ml.methods.tuning import holdout_meter
 from fedforget.ml.weights import Weights, flatten, with_vector
+from fedforget.protocol.findings import Estimate
 from fedforget.protocol.parameters import CondaParameters
 
 # Shares of the weights to try, from 0.01% to 20%.
 SHARES = tuple(0.2 * 0.9**step for step in reversed(range(73)))
 ACCURACY_BUDGET = 0.02  # for the top of the drop's 95% interval
 SLIGHT_DROP = 0.0065  # enough by itself, or a small hold-out would allow nothing
-FEWEST_TUNING_RECORDS, MOST_TUNING_RECORDS = 30, 3000
+FEWEST_TUNING_RECORDS = 30
 BLIND_SHARE, BLIND_NORM_SHARE = 0.03, 0.08
 RATIOS_SAMPLED = 2**20
 
@@ -55,9 +55,8 @@ def conda(job: Job, parameters: CondaParameters) -> Outcome:
 
     if parameters.alpha is not None:
         alpha, why = parameters.alpha, "given"
-    elif job.holdout is not None and len(job.holdout) >= FEWEST_TUNING_RECORDS:
-        is_safe = _keeps_accuracy(job, job.holdout[:MOST_TUNING_RECORDS], dampened)
-        alpha = _largest(_cut_offs(ratio, SHARES), is_safe)
+    elif measure := holdout_meter(job, FEWEST_TUNING_RECORDS):
+        alpha = _largest(_cut_offs(ratio, SHARES), lambda a: _is_slight(measure(dampened(a))))
         why = "the largest that keeps accuracy on the hold-out"
     else:
         shares = tuple(share for share in SHARES if share <= BLIND_SHARE)
@@ -86,21 +85,8 @@ def _largest(alphas: list[float], is_safe: Callable[[float], bool]) -> float:
     return alphas[bisect.bisect_left(alphas, True, lo=1, key=lambda alpha: not is_safe(alpha)) - 1]
 
 
-def _keeps_accuracy(
-    job: Job, holdout: Records, dampened: Callable[[float], Weights]
-) -> Callable[[float], bool]:
-    tuning = holdout[~holdout.has_label(job.federation.exclude.classes)]
-
-    def right(weights: Weights) -> Tensor:
-        return statistics.is_right(job.network.logits(weights, tuning), tuning.labels)
-
-    before = right(job.original)
-
-    def is_safe(alpha: float) -> bool:
-        drop = utility.weighted_drop(before, right(dampened(alpha)), torch.ones(len(tuning)))
-        return drop is not None and (drop.high <= ACCURACY_BUDGET or drop.value <= SLIGHT_DROP)
-
-    return is_safe
+def _is_slight(drop: Estimate) -> bool:
+    return drop.high <= ACCURACY_BUDGET or drop.value <= SLIGHT_DROP
 
 
 def _moves_little(job: Job, dampened: Callable[[float], Weights]) -> Callable[[float], bool]:

@@ -11,6 +11,7 @@ from fedforget.ml.federation import over_all
 from fedforget.ml.generator import train_generator
 from fedforget.ml.job import Job, Meter, Outcome
 from fedforget.ml.methods.recovery import recover
+from fedforget.ml.methods.tuning import holdout_meter
 from fedforget.ml.network import Network, derive_seed
 from fedforget.ml.sites.base import Inputs
 from fedforget.ml.weights import Weights, flatten, with_vector
@@ -20,7 +21,8 @@ from fedforget.protocol.parameters import FedcareParameters
 from fedforget.protocol.scope import Selection
 
 DEPTHS = (1.0, 0.75, 0.5, 0.3, 0.15)  # shares of the ascent to keep, tried deepest first
-ACCURACY_BUDGET = 0.0075
+RETAINED_BUDGET, HOLDOUT_BUDGET = 0.0075, 0.015
+FEWEST_TUNING_RECORDS = 500
 RECORDS_CHECKED = 3000
 BLANK_OUTPUT_GAP = 30.0  # so far down that later training sends it no gradient
 
@@ -122,7 +124,14 @@ def _deepest_that_recovers(
         scores = over_all(federation.retained_accuracy({"model": weights}, RECORDS_CHECKED))
         return scores["model"].value if scores else 0
 
-    floor = accuracy(job.original) - ACCURACY_BUDGET if len(depths) > 1 else 0
+    floor = accuracy(job.original) - RETAINED_BUDGET if len(depths) > 1 else 0
+    # Retained records say little of a class that mostly the leaver held.
+    measure = holdout_meter(job, FEWEST_TUNING_RECORDS)
+
+    def has_recovered(weights: Weights) -> bool:
+        on_holdout = measure is None or measure(weights).value <= HOLDOUT_BUDGET
+        return on_holdout and accuracy(weights) >= floor
+
     for depth in depths:
         weights = recover(
             job,
@@ -133,7 +142,7 @@ def _deepest_that_recovers(
         )
         if parameters.reset_output:
             weights = blank_outputs(job.network, weights, federation.exclude.classes)
-        if depth == depths[-1] or accuracy(weights) >= floor:
+        if depth == depths[-1] or has_recovered(weights):
             break
     steps.append({"step": "recovery", "rounds": parameters.recovery_rounds, "ascent_kept": depth})
     return weights
