@@ -41,3 +41,19 @@ def pretrained():
     with torch.no_grad():
         net[1].weight.copy_(torch.linspace(-1, 1, 640).view(10, 64))
     return net
+
+
+class Tokens(nn.Module):
+    """Takes token ids, and its head is tied to its embedding."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(6, 8), nn.Linear(8, 6)
+        self.head.weight = self.embedding.weight
+
+    def forward(self, ids):
+        return self.head(self.embedding(ids).mean(1))
+
+
+def tokens():
+    return Tokens()

@@ -20,7 +20,8 @@ from fedforget_worker import execution, tasks
 ROOT = Path(__file__).parents[2]
 TOKEN = "the-tests-admin-token"
 FACTORIES = [
-    f"tests.support.networks:{name}" for name in ("tied", "convolutional_head", "pretrained")
+    f"tests.support.networks:{name}"
+    for name in ("tied", "convolutional_head", "pretrained", "tokens")
 ]
 
 

@@ -130,3 +130,19 @@ def test_out_of_memory_is_retried_with_smaller_batches(server, tiny, monkeypatch
 
     assert request.refresh().state == state
     assert state == "succeeded" or "out of memory" in request.info.error
+
+
+def test_recovery_can_follow_conda(server, federation, tmp_path):
+    model, results = federation.record(server.service), []
+    for rounds in (0, 5):
+        parameters = {"alpha": 0.8, "recovery_rounds": rounds}
+        request = server.finish(model, clients=["oslo"], method="conda", parameters=parameters)
+        results.append(federation.accuracy(request.download(tmp_path / "w")))
+    assert results[1] > results[0]
+
+
+def test_require_passed_retrains_when_the_cheap_result_does_not_pass(server, federation):
+    model, stingy = federation.record(server.service), {"max_cost": 0.0001}
+    assert server.finish(model, clients=["oslo"], parameters=stingy).verdict == "failed"
+    insistent = server.finish(model, clients=["oslo"], parameters=stingy | {"require_passed": True})
+    assert (insistent.verdict, insistent.report()["steps"][-1]["step"]) == ("passed", "retrain")

@@ -14,7 +14,7 @@ from tests.support import networks
 from tests.support.federation import trained, unique_name
 from tests.support.processes import FACTORIES
 
-TIED, CONVOLUTIONAL_HEAD, PRETRAINED = FACTORIES
+TIED, CONVOLUTIONAL_HEAD, PRETRAINED, TOKENS = FACTORIES
 
 
 def network_of(architecture, shape, device="cpu"):
@@ -110,3 +110,18 @@ def test_registering_leaves_the_module_alone_and_sees_through_wrappers(server):
     assert net.training
     assert net.norm.num_batches_tracked == 0
     assert [spec.name for spec in model.info.spec.manifest] == list(net.state_dict())
+
+
+def test_a_model_of_token_ids_with_a_tied_head_goes_through_fedcare(server, tmp_path):
+    net = networks.tokens()
+    model = server.service.register_model(
+        unique_name(), net, architecture=TOKENS, input_shape=(5,), input_dtype="int64"
+    )
+    ids = torch.randint(6, (60, 5))
+    model.upload_dataset("a", ids, ids[:, 0])
+    request = server.finish(model, client="a", ids=range(10), method="fedcare")
+
+    after = load_file(request.download(tmp_path / "w"))
+    assert torch.equal(after["head.weight"], after["embedding.weight"])
+    assert not torch.equal(after["head.weight"], net.head.weight)
+    assert "token ids" in request.report()["steps"][0]["why"]

@@ -22,6 +22,11 @@ if TYPE_CHECKING:
     from fedforget.checkpoints.reading import WeightsLike
 
 
+def _as_plain(value: Any) -> Any:
+    """Arrays, tensors and ranges."""
+    return value.tolist() if hasattr(value, "tolist") else list(value)
+
+
 class Model:
     """`head` and `run` are what this handle last recorded or read: the next round's defaults."""
 
@@ -148,7 +153,7 @@ class Model:
                 given[name] = [given[name]]
         granularity = "class" if "classes" in given else "instance" if "ids" in given else "client"
         body = {"model": self.name, "granularity": granularity, **given}
-        plain = to_jsonable_python(body, fallback=lambda array: array.tolist())
+        plain = to_jsonable_python(body, fallback=_as_plain)
         return self._transport.call("POST", "/unlearn-requests", plain)
 
     def clients(self) -> list[ClientOut]:

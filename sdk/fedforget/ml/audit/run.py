@@ -17,7 +17,8 @@ from fedforget.protocol.orders import FEWEST_SCORED
 # With scoring, these come to less than six rounds.
 REFERENCE_ROUNDS = 2.75
 RELAPSE_ROUNDS = 2
-MOST_HOLDOUT, HOLDOUT_PER_CLASS = 7000, 100
+LEAST_HOLDOUT, MOST_HOLDOUT, HOLDOUT_PER_CLASS = 500, 7000, 100
+MOST_LOGITS = 20_000_000  # for each model: calibration holds a few tables of this size
 
 NEVER_RUN = [
     NotRun("shadow-model attacks, such as LiRA", "They need many retrained models."),
@@ -61,9 +62,9 @@ def _enough_of_the_holdout(job: Job) -> Records | None:
     if job.holdout is None:
         return None
     affordable = min(job.federation.round_examples / 2 or MOST_HOLDOUT, MOST_HOLDOUT)
-    return job.holdout[
-        : int(max(affordable, HOLDOUT_PER_CLASS * job.network.spec.num_classes, 500))
-    ]
+    classes = job.network.spec.num_classes
+    wanted = max(affordable, HOLDOUT_PER_CLASS * classes, LEAST_HOLDOUT)
+    return job.holdout[: int(min(wanted, MOST_LOGITS / classes))]
 
 
 def _has_something_to_test(job: Job) -> bool:

@@ -10,15 +10,12 @@ from torch import Tensor
 from fedforget.errors import FedforgetError
 from fedforget.ml.job import History, Job, Outcome
 from fedforget.ml.methods.recovery import recover
-from fedforget.ml.methods.tuning import holdout_meter
+from fedforget.ml.methods.tuning import holdout_meter, is_slight
 from fedforget.ml.weights import Weights, flatten, with_vector
-from fedforget.protocol.findings import Estimate
 from fedforget.protocol.parameters import CondaParameters
 
 # Shares of the weights to try, from 0.01% to 20%.
 SHARES = tuple(0.2 * 0.9**step for step in reversed(range(73)))
-ACCURACY_BUDGET = 0.02  # for the top of the drop's 95% interval
-SLIGHT_DROP = 0.0065  # enough by itself, or a small hold-out would allow nothing
 FEWEST_TUNING_RECORDS = 30
 BLIND_SHARE, BLIND_NORM_SHARE = 0.03, 0.08
 RATIOS_SAMPLED = 2**20
@@ -56,7 +53,7 @@ def conda(job: Job, parameters: CondaParameters) -> Outcome:
     if parameters.alpha is not None:
         alpha, why = parameters.alpha, "given"
     elif measure := holdout_meter(job, FEWEST_TUNING_RECORDS):
-        alpha = _largest(_cut_offs(ratio, SHARES), lambda a: _is_slight(measure(dampened(a))))
+        alpha = _largest(_cut_offs(ratio, SHARES), lambda a: is_slight(measure(dampened(a))))
         why = "the largest that keeps accuracy on the hold-out"
     else:
         shares = tuple(share for share in SHARES if share <= BLIND_SHARE)
@@ -83,10 +80,6 @@ def _cut_offs(ratio: Tensor, shares: tuple[float, ...]) -> list[float]:
 def _largest(alphas: list[float], is_safe: Callable[[float], bool]) -> float:
     """The first α changes nothing, so it is always safe."""
     return alphas[bisect.bisect_left(alphas, True, lo=1, key=lambda alpha: not is_safe(alpha)) - 1]
-
-
-def _is_slight(drop: Estimate) -> bool:
-    return drop.high <= ACCURACY_BUDGET or drop.value <= SLIGHT_DROP
 
 
 def _moves_little(job: Job, dampened: Callable[[float], Weights]) -> Callable[[float], bool]:

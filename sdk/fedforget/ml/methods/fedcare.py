@@ -11,7 +11,7 @@ from fedforget.ml.federation import over_all
 from fedforget.ml.generator import train_generator
 from fedforget.ml.job import Job, Meter, Outcome
 from fedforget.ml.methods.recovery import recover
-from fedforget.ml.methods.tuning import holdout_meter
+from fedforget.ml.methods.tuning import holdout_meter, is_slight
 from fedforget.ml.network import Network, derive_seed
 from fedforget.ml.sites.base import Inputs
 from fedforget.ml.weights import Weights, flatten, with_vector
@@ -21,7 +21,7 @@ from fedforget.protocol.parameters import FedcareParameters
 from fedforget.protocol.scope import Selection
 
 DEPTHS = (1.0, 0.75, 0.5, 0.3, 0.15)  # shares of the ascent to keep, tried deepest first
-RETAINED_BUDGET, HOLDOUT_BUDGET = 0.0075, 0.015
+RETAINED_BUDGET = 0.0075
 FEWEST_TUNING_RECORDS = 500
 RECORDS_CHECKED = 3000
 BLANK_OUTPUT_GAP = 30.0  # so far down that later training sends it no gradient
@@ -129,7 +129,7 @@ def _deepest_that_recovers(
     measure = holdout_meter(job, FEWEST_TUNING_RECORDS)
 
     def has_recovered(weights: Weights) -> bool:
-        on_holdout = measure is None or measure(weights).value <= HOLDOUT_BUDGET
+        on_holdout = measure is None or is_slight(measure(weights))
         return on_holdout and accuracy(weights) >= floor
 
     for depth in depths:

@@ -15,8 +15,8 @@ def recover(
     if not names:  # the whole head is tied to the backbone
         return unlearned
     rollback = flatten(job.original, names) - flatten(unlearned, names)  # Eq. 18
-    # Each backbone is new, and so is the count of exchanges: sites cannot reuse stale features.
-    features_key = f"backbone-{federation.exchanges}"
+    # A site must not reuse the features of another backbone, even from an earlier try at this job.
+    features_key = f"{federation.exchanges}/{sum(float(w.sum()) for w in unlearned.values())}"
 
     def train_head(weights: Weights, seed: int) -> Weights:
         def order(name: str) -> orders.Order:

@@ -11,8 +11,14 @@ from fedforget.ml.weights import Weights
 from fedforget.protocol.findings import Estimate
 
 MOST_RECORDS = 3000
+SURELY_UNDER = 0.02  # for the top of the drop's 95% interval
+SLIGHT_DROP = 0.0065  # enough by itself, or a small hold-out would allow nothing
 
 DropMeter = Callable[[Weights], Estimate]
+
+
+def is_slight(drop: Estimate) -> bool:
+    return drop.high <= SURELY_UNDER or drop.value <= SLIGHT_DROP
 
 
 def holdout_meter(job: Job, fewest: int, class_weights: Tensor | None = None) -> DropMeter | None:
