@@ -74,6 +74,7 @@ def _serve(settings: Settings, pipe: Connection) -> None:
     logs.configure()
     from fedforget_worker import execution
 
+    execution.warm_up()
     backend = Backend(settings)
     try:
         while True:

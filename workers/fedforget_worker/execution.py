@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from minio.error import MinioException
 from sqlalchemy.exc import DBAPIError
+from torch.utils.flop_counter import FlopCounterMode
 from urllib3.exceptions import HTTPError
 
 from fedforget.errors import FedforgetError
@@ -40,6 +41,14 @@ from fedforget_worker.files import JobFiles
 from fedforget_worker.progress import Progress
 
 logger = logging.getLogger(__name__)
+
+
+def warm_up() -> None:
+    """torch loads much of itself on first use. Let that happen before a job is waiting."""
+    weight = torch.zeros(1, requires_grad=True, device=best_device())
+    with FlopCounterMode(display=False):
+        weight.sum().backward()
+    torch.optim.SGD([weight]).step()
 
 
 def attempt(backend: Backend, lease: Lease) -> Failure | None:

@@ -38,7 +38,7 @@ class Row:
     model: str
     test_accuracy: float
     forgotten_accuracy: float
-    backdoor_success: float
+    backdoor_success: float | None  # only where the request is about it
     seconds: float
     verdict: str | None = None
 
@@ -127,7 +127,8 @@ class Demo:
             return round(100 * float(right.float().mean()), 1)
 
         test, probe = self.data.test, self.backdoor.probe(self.data.test)
-        return Row(name, accuracy(test), accuracy(act.forgotten), accuracy(probe), seconds, verdict)
+        backdoor = None if act.name == "class" else accuracy(probe)
+        return Row(name, accuracy(test), accuracy(act.forgotten), backdoor, seconds, verdict)
 
 
 def run(dataset: str, data_dir: Path, out: Path, as_json: bool) -> None:
@@ -170,5 +171,7 @@ def _table(title: str, rows: list[Row]) -> Table:
     table.add_column("Verdict")
     for row in rows:
         name, *figures, verdict = astuple(row)
-        table.add_row(name, *(f"{figure:.1f}" for figure in figures), verdict)
+        table.add_row(
+            name, *("" if figure is None else f"{figure:.1f}" for figure in figures), verdict
+        )
     return table

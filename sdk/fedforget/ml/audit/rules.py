@@ -142,7 +142,7 @@ def decide(
 
 def _doubts(checks: Sequence[Check], subjects: Mapping[Subject, str | None]) -> list[str]:
     doubts = [
-        f"The {check.test} test neither finds the data in the result nor rules it out. "
+        f"A test ({check.test}) neither finds the data in the result nor rules it out. "
         "A larger hold-out, or retraining, would settle it."
         for check in checks
         if check.outcome == "unclear" and subjects.get(_subject(check)) is None
@@ -168,7 +168,7 @@ def _remains(check: Check) -> str:
         return "The result is so much worse on these records than on others that it reveals them."
     is_there_now = check.scores["result"].low > check.rule.found_above
     when = "in the result" if is_there_now else "again after a little ordinary training"
-    return f"Influence remains: the {check.test} test finds it {when}."
+    return f"Influence remains: a test ({check.test}) finds it {when}."
 
 
 def _points(fraction: float) -> str:

@@ -30,7 +30,6 @@ from fedforget.protocol.parameters import (
 STAGE_SHARES = (AUTO_FIRST_SHARE, 0.2, 0.25, 0.36)  # of a full retraining
 CLOSE_ENOUGH = 0.015
 LEAST_GAIN = 0.005
-FEWEST_TUNING_RECORDS = 100
 
 
 def auto(job: Job, parameters: AutoParameters) -> Outcome:
@@ -83,10 +82,10 @@ def _retrain_as_needed(job: Job, rounds: int, max_cost: float) -> Outcome:
 
 
 def _drop_meter(job: Job) -> Callable[[Weights], float]:
-    """On the methods' part of the hold-out, or else on the sites' own retained records."""
+    """On the methods' part of the hold-out or, if that is small, on the sites' own retained records."""
     # A class that loses most of its records can still be learned from the rest, given time.
     importance = utility.class_weights(job.federation).sqrt()
-    if measure := holdout_meter(job, FEWEST_TUNING_RECORDS, importance):
+    if measure := holdout_meter(job, importance):
         return lambda weights: measure(weights).value
     return partial(_drop_at_sites, job)
 

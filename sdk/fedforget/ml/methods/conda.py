@@ -16,7 +16,7 @@ from fedforget.protocol.parameters import CondaParameters
 
 # Shares of the weights to try, from 0.01% to 20%.
 SHARES = tuple(0.2 * 0.9**step for step in reversed(range(73)))
-FEWEST_TUNING_RECORDS = 30
+FEWEST_TUNING_RECORDS = 30  # few, since there are no sites to ask instead
 BLIND_SHARE, BLIND_NORM_SHARE = 0.03, 0.08
 RATIOS_SAMPLED = 2**20
 
@@ -52,7 +52,7 @@ def conda(job: Job, parameters: CondaParameters) -> Outcome:
 
     if parameters.alpha is not None:
         alpha, why = parameters.alpha, "given"
-    elif measure := holdout_meter(job, FEWEST_TUNING_RECORDS):
+    elif measure := holdout_meter(job, fewest=FEWEST_TUNING_RECORDS):
         alpha = _largest(_cut_offs(ratio, SHARES), lambda a: is_slight(measure(dampened(a))))
         why = "the largest that keeps accuracy on the hold-out"
     else:

@@ -22,7 +22,6 @@ from fedforget.protocol.scope import Selection
 
 DEPTHS = (1.0, 0.75, 0.5, 0.3, 0.15)  # shares of the ascent to keep, tried deepest first
 RETAINED_BUDGET = 0.0075
-FEWEST_TUNING_RECORDS = 500
 RECORDS_CHECKED = 3000
 BLANK_OUTPUT_GAP = 30.0  # so far down that later training sends it no gradient
 
@@ -126,7 +125,7 @@ def _deepest_that_recovers(
 
     floor = accuracy(job.original) - RETAINED_BUDGET if len(depths) > 1 else 0
     # Retained records say little of a class that mostly the leaver held.
-    measure = holdout_meter(job, FEWEST_TUNING_RECORDS)
+    measure = holdout_meter(job)
 
     def has_recovered(weights: Weights) -> bool:
         on_holdout = measure is None or is_slight(measure(weights))

@@ -10,7 +10,7 @@ from fedforget.ml.job import Job
 from fedforget.ml.weights import Weights
 from fedforget.protocol.findings import Estimate
 
-MOST_RECORDS = 3000
+FEWEST_RECORDS, MOST_RECORDS = 500, 3000
 SURELY_UNDER = 0.02  # for the top of the drop's 95% interval
 SLIGHT_DROP = 0.0065  # enough by itself, or a small hold-out would allow nothing
 
@@ -21,7 +21,9 @@ def is_slight(drop: Estimate) -> bool:
     return drop.high <= SURELY_UNDER or drop.value <= SLIGHT_DROP
 
 
-def holdout_meter(job: Job, fewest: int, class_weights: Tensor | None = None) -> DropMeter | None:
+def holdout_meter(
+    job: Job, class_weights: Tensor | None = None, fewest: int = FEWEST_RECORDS
+) -> DropMeter | None:
     """Measures the accuracy lost against the original. None with under `fewest` usable records."""
     if job.holdout is None:
         return None
