@@ -32,7 +32,7 @@ class Setting:
     rounds: int
     training: Training
     most_records: int = 60_000
-    seeds: tuple[int, ...] = (4, 5, 6, 7, 8)
+    seeds: tuple[int, ...] = (9, 10, 11, 12, 13)
     left_out: tuple[str, ...] = ()  # scenarios, for their cost
 
 

@@ -114,7 +114,7 @@ def test_a_pass_needs_a_signal_that_is_gone_and_stays_gone(original, result, rel
     )
 
     is_gone = relapsed is not None and all(
-        e.high < 0.25 and e.value <= 0.08 for e in (result, relapsed)
+        e.high < 0.18 and e.value <= 0.08 for e in (result, relapsed)
     )
     assert (verdict == "passed") == (original.low > 0.25 and is_gone and drop <= 0.05)
     assert reasons

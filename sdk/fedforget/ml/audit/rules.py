@@ -8,7 +8,8 @@ from fedforget.ml.utility import TOLERANCE
 from fedforget.protocol.findings import ByModel, Check, Estimate, Outcome, Rule, Utility, Verdict
 
 MEMBERSHIP_RULES = {
-    "implausible-labels": Rule(found_above=0.25, clear_below=0.25, clear_value=0.08),
+    # Fewer than 18 records cannot clear it: so few can all be flipped with the trigger still live.
+    "implausible-labels": Rule(found_above=0.25, clear_below=0.18, clear_value=0.08),
     "calibrated-membership": Rule(found_above=0.55, clear_below=0.62, clear_value=0.53),
 }
 RECALL_RULE = Rule(found_above=0.10, clear_below=0.30, clear_value=0.01)
@@ -143,7 +144,7 @@ def decide(
 def _doubts(checks: Sequence[Check], subjects: Mapping[Subject, str | None]) -> list[str]:
     doubts = [
         f"A test ({check.test}) neither finds the data in the result nor rules it out. "
-        "A larger hold-out, or retraining, would settle it."
+        "More records to test or to compare with, or retraining, would settle it."
         for check in checks
         if check.outcome == "unclear" and subjects.get(_subject(check)) is None
     ]

@@ -82,7 +82,7 @@ def _retrain_as_needed(job: Job, rounds: int, max_cost: float) -> Outcome:
 
 
 def _drop_meter(job: Job) -> Callable[[Weights], float]:
-    """On the methods' part of the hold-out or, if that is small, on the sites' own retained records."""
+    """On the methods' part of the hold-out or, if that is small, on the sites' records."""
     # A class that loses most of its records can still be learned from the rest, given time.
     importance = utility.class_weights(job.federation).sqrt()
     if measure := holdout_meter(job, importance):
