@@ -51,10 +51,6 @@ class GoneError(RefusalError):
     status = HTTPStatus.GONE
 
 
-class TooLargeError(RefusalError):
-    status = HTTPStatus.REQUEST_ENTITY_TOO_LARGE
-
-
 class RangeError(RefusalError):
     status = HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE
 

@@ -227,3 +227,12 @@ def test_a_checkpoint_from_elsewhere_cannot_bring_back_an_earlier_erasure(server
     assert verdict() == "failed"
     earlier.promote()
     assert verdict() == "inconclusive"
+
+
+def test_conda_goes_back_to_the_head_when_the_pending_result_was_retrained(server, tiny, model):
+    for client in "bc":
+        tiny.host(client)
+    retrained = server.finish(model, clients=["a"], method="retrain")
+    report = server.finish(model, clients=["b"], method="conda").report()
+    assert report["input"]["checkpoint"] == model.head
+    assert report["scope"]["earlier_requests_included"] == [retrained.id]

@@ -59,6 +59,8 @@ def plan(
     earlier = [r for r in in_force if position is None or r.position < position]
     # A checkpoint made elsewhere builds on no earlier result, so it is audited for those too.
     start = _starting_point(db, model, scope, [] if method == "external" else earlier)
+    if method == "conda" and not history.client_sums(db, start.stretch_id, scope.clients):
+        start = get_head(db, model)  # a retrained result has no history, but the head may
     outstanding = [request for request in earlier if request.id not in start.forgets]
     forget = scope | standing.combined_scope(outstanding)
     return Plan(
