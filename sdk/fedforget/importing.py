@@ -12,7 +12,7 @@ from fedforget.protocol.spec import listed
 
 RESULT_NAMES = {"global", "global_model", "result"}
 EXAMPLES_FILE = "examples.json"
-EXAMPLES = TypeAdapter(dict[str, NonNegativeFloat])
+EXAMPLES = TypeAdapter(dict[str, NonNegativeFloat], config={"allow_inf_nan": False})
 
 
 def import_rounds(
@@ -78,8 +78,12 @@ def _examples(folder: Path, clients: list[str]) -> dict[str, float]:
     path = path if path.exists() else folder.parent / EXAMPLES_FILE
     try:
         examples = EXAMPLES.validate_json(path.read_text("utf-8-sig")) if path.exists() else {}
-    except (ValidationError, UnicodeError) as error:
-        raise FedforgetError(f'{path} must be UTF-8 JSON such as {{"oslo": 5120}}.') from error
+    except UnicodeError as error:
+        raise FedforgetError(f"{path} is not UTF-8: {error}.") from error
+    except ValidationError as error:
+        fault = error.errors()[0]
+        where = "".join(f", {name}" for name in fault["loc"])
+        raise FedforgetError(f"{path}{where}: {fault['msg']}.") from error
     if missing := [name for name in clients if name not in examples]:
         raise FedforgetError(
             f"{path} does not say how many examples {listed(missing)} trained on. "
