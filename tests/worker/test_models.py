@@ -125,3 +125,9 @@ def test_a_model_of_token_ids_with_a_tied_head_goes_through_fedcare(server, tmp_
     assert torch.equal(after["head.weight"], after["embedding.weight"])
     assert not torch.equal(after["head.weight"], net.head.weight)
     assert "token ids" in request.report()["steps"][0]["why"]
+
+
+def test_features_line_up_with_records_even_on_a_networks_first_use(federation):
+    network = network_of("mlp", (1, 8, 8))
+    features, logits = network.features(federation.original, federation.test)
+    torch.testing.assert_close(network.head(features), logits)

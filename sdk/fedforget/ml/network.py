@@ -160,6 +160,7 @@ class Network:
     def features(self, weights: Mapping[str, Tensor], records: Records) -> tuple[Tensor, Tensor]:
         """What the head is given for each record, and the logits that follow."""
         seen: list[Tensor] = []
+        _ = self.forward_flops  # its first use runs the model, which the hook must not see
         with self.head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
             logits = self.logits(weights, records)
         return torch.cat(seen), logits
