@@ -1,7 +1,5 @@
 """Which methods can serve a plan, what the others lack, and about how long each takes."""
 
-import math
-
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
@@ -16,6 +14,7 @@ from fedforget.protocol.parameters import (
     Method,
     Parameters,
     RetrainParameters,
+    sites_needed,
 )
 from fedforget.protocol.spec import listed
 from fedforget_server.checkpoints.service import file_of, get_checkpoint
@@ -41,23 +40,25 @@ def missing_for(plan: Plan, parameters: Parameters) -> list[str]:
             recovery = _no_quorum(plan, parameters) if parameters.recovery_rounds else []
             return _no_history(plan) + recovery
         case FedcareParameters():
-            return _no_data_to_forget(plan) + _no_quorum(plan, parameters)
+            return _no_data_or_quorum(plan, parameters)
         case RetrainParameters():
-            return _no_schedule(plan, parameters.rounds) + _no_quorum(plan, parameters)
+            return _no_retraining(plan, parameters)
         case AutoParameters():
-            if auto_retrains(plan, parameters):
-                return []
-            exact = _no_schedule(plan, parameters.rounds) + _no_quorum(plan, parameters)
-            if parameters.require_passed:
+            exact = _no_retraining(plan, parameters)
+            if not exact or parameters.require_passed:
                 return exact
-            routes = (_no_history(plan), _no_data_to_forget(plan) + _no_quorum(plan, parameters))
-            return list(dict.fromkeys(routes[0] + routes[1] + exact)) if all(routes) else []
+            conda, fedcare = _no_history(plan), _no_data_or_quorum(plan, parameters)
+            return list(dict.fromkeys(conda + fedcare + exact)) if conda and fedcare else []
         case ExternalParameters():
             return []
 
 
-def auto_retrains(plan: Plan, parameters: AutoParameters) -> bool:
-    return not _no_schedule(plan, parameters.rounds) and not _no_quorum(plan, parameters)
+def _no_retraining(plan: Plan, parameters: AutoParameters | RetrainParameters) -> list[str]:
+    return _no_schedule(plan, parameters.rounds) + _no_quorum(plan, parameters)
+
+
+def _no_data_or_quorum(plan: Plan, parameters: Parameters) -> list[str]:
+    return _no_data_to_forget(plan) + _no_quorum(plan, parameters)
 
 
 def _no_history(plan: Plan) -> list[str]:
@@ -76,7 +77,7 @@ def _no_data_to_forget(plan: Plan) -> list[str]:
 
 
 def _no_quorum(plan: Plan, parameters: Parameters) -> list[str]:
-    needed = max(1, math.ceil(parameters.quorum * len(plan.retained)))
+    needed = sites_needed(parameters.quorum, len(plan.retained))
     if len(plan.retained & plan.sites) >= needed:
         return []
     return [
@@ -102,7 +103,7 @@ def check(db: Session, plan: Plan, method: Method, parameters: Parameters) -> No
 
 def preflight(db: Session, plan: Plan, method: Method, parameters: Parameters) -> Preflight:
     """Every method with its defaults, and the one that was asked for with its parameters."""
-    audit_missing = _no_data_to_forget(plan) + _no_quorum(plan, parameters)
+    audit_missing = _no_data_or_quorum(plan, parameters)
     if plan.holdout is None:
         audit_missing.append("there is no hold-out")
     options = []
@@ -126,7 +127,7 @@ def _rounds_of_compute(plan: Plan, parameters: Parameters) -> float:
     match parameters:
         case RetrainParameters():
             return parameters.rounds or len(plan.rounds)
-        case AutoParameters() if auto_retrains(plan, parameters):
+        case AutoParameters() if not _no_retraining(plan, parameters):
             return AUTO_FIRST_SHARE * (parameters.rounds or len(plan.rounds))
         case AutoParameters():
             return FEDCARE_ROUNDS if _no_history(plan) else 0

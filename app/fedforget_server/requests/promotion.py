@@ -16,7 +16,7 @@ from fedforget_server.requests import standing
 from fedforget_server.requests.lookup import record_event, result_id
 from fedforget_server.requests.tables import UnlearnRequest
 from fedforget_server.rounds import history, staging
-from fedforget_server.rounds.tables import Round, Update
+from fedforget_server.rounds.tables import Round
 
 
 def is_overtaken(db: Session, request: UnlearnRequest, head: Checkpoint) -> bool:
@@ -71,8 +71,7 @@ def promote(db: Session, request: UnlearnRequest, body: PromoteIn, actor: str) -
         model.head_checkpoint_id = result.id
         for overtaken in later:
             overtaken.set_aside = True
-        staged = select(Update).filter_by(model_name=model.name, committed=False)
-        staging.abandon(db, list(db.scalars(staged)))
+        staging.abandon_all(db, model.name)
         for each in carried_out:
             _mark_promoted(db, each, jobs[each.id], result)
             record_event(

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from fedforget.protocol.api.models import RoundIn
@@ -164,9 +163,7 @@ def _publish(
         ingredients.result.blob = None  # the checkpoint has it now
     if not model.keep_deltas:
         history.drop_deltas(updates.values())
-    # The head has moved, so whatever else is staged can never be committed.
-    left_over = select(Update).filter_by(model_name=model.name, committed=False)
-    staging.abandon(db, list(db.scalars(left_over)))
+    staging.abandon_all(db, model.name)
     log.record(
         db,
         actor,

@@ -132,3 +132,9 @@ def abandon(db: Session, updates: list[Update]) -> None:
         if not update.committed:
             discard(update.blob)
             db.delete(update)
+
+
+def abandon_all(db: Session, model_name: str) -> None:
+    """For when the head moves: whatever is still staged can then never be committed."""
+    staged = select(Update).filter_by(model_name=model_name, committed=False)
+    abandon(db, list(db.scalars(staged)))

@@ -13,6 +13,7 @@ from fedforget.ml.weights import Weights, weighted_average
 from fedforget.protocol import orders
 from fedforget.protocol.findings import ByModel
 from fedforget.protocol.orders import Census, Order
+from fedforget.protocol.parameters import sites_needed
 from fedforget.protocol.scope import Scope
 from fedforget.protocol.spec import listed
 
@@ -81,7 +82,7 @@ class Federation:
 
     @property
     def has_quorum(self) -> bool:
-        needed = max(1, math.ceil(self.quorum * len(self.retained)))
+        needed = sites_needed(self.quorum, len(self.retained))
         return len(self.retained) - len(self.unreachable) >= needed
 
     def check_quorum(self) -> None:

@@ -1,5 +1,6 @@
 """Each method's parameters. All have defaults that need no tuning, except `checkpoint`."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -10,6 +11,10 @@ Method = Literal["auto", "conda", "fedcare", "retrain", "external"]
 # Costs that the preflight quotes.
 AUTO_FIRST_SHARE = 0.19
 AUDIT_ROUNDS = 6
+
+
+def sites_needed(quorum: float, remaining_clients: int) -> int:
+    return max(1, math.ceil(quorum * remaining_clients))
 
 
 @dataclass(frozen=True, kw_only=True)
