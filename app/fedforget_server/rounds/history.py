@@ -30,7 +30,7 @@ def get_stretch(db: Session, stretch_id: int | None) -> Stretch | None:
 def client_sums(
     db: Session, stretch_id: int | None, clients: Collection[str] | None = None
 ) -> dict[str, ClientSums]:
-    query = select(ClientSums).filter_by(stretch_id=stretch_id)
+    query = select(ClientSums).filter_by(stretch_id=stretch_id).order_by(ClientSums.client)
     if clients is not None:
         query = query.where(ClientSums.client.in_(clients))
     return {row.client: row for row in db.scalars(query)}
