@@ -61,6 +61,7 @@ def build_jobs(
         files.weights(file_of(plan.start)),
         tuning,
         seed=parameters.seed,
+        follows_an_erasure=plan.start.kind == "unlearned",
         clean_start=files.weights(file_of(_registered(files))) if plan.model.clean_start else None,
         history=files.history if has_history else None,
         shelf=files,

@@ -12,7 +12,7 @@ from urllib3.exceptions import HTTPError
 from fedforget.errors import FedforgetError
 from fedforget.ml.audit.run import audit
 from fedforget.ml.job import Job, Meter, Outcome
-from fedforget.ml.methods.auto import auto
+from fedforget.ml.methods.auto import auto, escalated
 from fedforget.ml.methods.conda import conda
 from fedforget.ml.methods.fedcare import fedcare
 from fedforget.ml.methods.retrain import retrain
@@ -111,12 +111,8 @@ def _compute(
     outcome = _unlearn(files, job, parameters)
     weights, findings, audit_cost = judge(outcome)
     if isinstance(parameters, AutoParameters) and _must_retrain(parameters, outcome, findings):
-        note = {
-            "step": "auto",
-            "why": f"the verdict was {findings.verdict}, and passed is required",
-        }
-        full = retrain(job, parameters.rounds)
-        outcome = replace(full, steps=[*outcome.steps, note, *full.steps])
+        why = f"the verdict was {findings.verdict}, and passed is required"
+        outcome = escalated(outcome, why, retrain(job, parameters.rounds))
         weights, findings, audit_cost = judge(outcome)
     if isinstance(parameters, ExternalParameters) and files.plan.start.forgets:
         findings = _doubting_earlier_erasures(findings)

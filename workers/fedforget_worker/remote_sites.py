@@ -13,7 +13,7 @@ from fedforget.errors import FedforgetError
 from fedforget.ml.sites.base import Inputs, Reply, SiteAbsentError
 from fedforget.ml.weights import Weights
 from fedforget.protocol.api.sites import ReplyIn
-from fedforget.protocol.orders import Ascend, Order, Train, TrainHead
+from fedforget.protocol.orders import Ascend, Gradient, Order, Train, TrainHead
 from fedforget.protocol.spec import mismatch
 from fedforget_server.audit import log
 from fedforget_server.database import new_id, now
@@ -114,7 +114,7 @@ class Dispatcher:
         if isinstance(order, TrainHead):
             return None if weights.keys() == inputs["head"].keys() else "they are not the head's"
         shapes = {name: tensor.shape for name, tensor in weights.items()}
-        is_whole_model = isinstance(order, Train | Ascend)
+        is_whole_model = isinstance(order, Train | Gradient | Ascend)
         return mismatch(self._model.spec.manifest, shapes) if is_whole_model else None
 
 

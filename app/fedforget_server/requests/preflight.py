@@ -5,8 +5,9 @@ from sqlalchemy.orm import Session
 
 from fedforget.protocol.api.requests import MethodOption, Preflight
 from fedforget.protocol.parameters import (
+    ASSUMED_ROUNDS,
     AUDIT_ROUNDS,
-    AUTO_FIRST_SHARE,
+    AUTO_USUAL_SHARE,
     AutoParameters,
     CondaParameters,
     ExternalParameters,
@@ -44,11 +45,10 @@ def missing_for(plan: Plan, parameters: Parameters) -> list[str]:
         case RetrainParameters():
             return _no_retraining(plan, parameters)
         case AutoParameters():
-            exact = _no_retraining(plan, parameters)
-            if not exact or parameters.require_passed:
-                return exact
-            conda, fedcare = _no_history(plan), _no_data_or_quorum(plan, parameters)
-            return list(dict.fromkeys(conda + fedcare + exact)) if conda and fedcare else []
+            if parameters.require_passed:
+                return _no_retraining(plan, parameters)
+            exact, conda = _no_quorum(plan, parameters), _no_history(plan)
+            return conda + exact if conda and exact else []
         case ExternalParameters():
             return []
 
@@ -127,10 +127,8 @@ def _rounds_of_compute(plan: Plan, parameters: Parameters) -> float:
     match parameters:
         case RetrainParameters():
             return parameters.rounds or len(plan.rounds)
-        case AutoParameters() if not _no_retraining(plan, parameters):
-            return AUTO_FIRST_SHARE * (parameters.rounds or len(plan.rounds))
-        case AutoParameters():
-            return FEDCARE_ROUNDS if _no_history(plan) else 0
+        case AutoParameters() if not _no_quorum(plan, parameters):
+            return AUTO_USUAL_SHARE * (parameters.rounds or len(plan.rounds) or ASSUMED_ROUNDS)
         case FedcareParameters():
             return FEDCARE_ROUNDS
         case _:

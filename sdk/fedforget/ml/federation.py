@@ -76,6 +76,12 @@ class Federation:
     def retained(self) -> frozenset[str]:
         return frozenset(self.members) - self.exclude.clients
 
+    @cached_property
+    def retained_sizes(self) -> dict[str, int]:
+        """Of the sites that have anything left to train on."""
+        sizes = {name: sum(census.retained_by_class) for name, census in self.census.items()}
+        return {name: size for name, size in sizes.items() if size}
+
     @property
     def unreachable(self) -> list[str]:
         return sorted(self.retained - (self.sites.keys() - self.absent))
@@ -112,6 +118,11 @@ class Federation:
         rounds = [past.clients or held for past in self.recorded] or [held]
         return sum(held.get(name, 0) for clients in rounds for name in clients) / len(rounds)
 
+    def retraining_examples(self, rounds: int) -> int:
+        """The records that a full retraining reads, counted each time that it does."""
+        sizes = [sum(self.retained_sizes.get(c, 0) for c in past.clients) for past in self.schedule]
+        return round(rounds * sum(sizes) / len(sizes)) * self.network.spec.training.local_epochs
+
     def average(
         self, clients: Collection[str], order_for: Callable[[str], Order], inputs: Inputs
     ) -> Weights:
@@ -140,14 +151,14 @@ class Federation:
 
     def retained_accuracy(self, models: Inputs, most: int = MOST_SCORED) -> dict[str, ByModel]:
         """By client, on about `most` records in all. Very small sites are left out."""
-        held = {name: sum(census.retained_by_class) for name, census in self.census.items()}
+        held = self.retained_sizes
         share = most / max(sum(held.values()), 1)
 
         def score(name: str) -> Order:
             most_here = math.ceil(share * held[name])
             return orders.ScoreRetained(exclude=self.exclude.at(name), most=most_here)
 
-        replies = self.ask([name for name, count in held.items() if count], score, models)
+        replies = self.ask(held, score, models)
         return {name: r.summary.scores["accuracy"] for name, r in replies if r.summary.scores}
 
 

@@ -57,6 +57,7 @@ class Job:
     original: Weights
     holdout: Records | None  # methods and the audit each get a part of their own
     seed: int = 0
+    follows_an_erasure: bool = False  # `original` is an earlier request's result
     clean_start: Weights | None = None
     history: Callable[[], History] | None = None
     shelf: Shelf = field(default_factory=MemoryShelf)

@@ -25,6 +25,13 @@ def best_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """In hardware: where it is emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
 def allowed_architectures() -> list[str]:
     """The factories that the owner of this machine lets it import."""
     return os.environ.get("FEDFORGET_ARCHITECTURES", "").replace(",", " ").split()
@@ -90,6 +97,8 @@ class Network:
         self.flops = 0
         self.most_at_once = MOST_AT_ONCE  # records in one pass; lowered when memory runs out
         self.parameter_names = parameter_names(spec.manifest)
+        # Only images: they lose nothing at 8 bits, where a table's raw columns would.
+        self.trains_in_bfloat16 = len(spec.input_shape) == 3 and has_fast_bfloat16(self.device)
         self._allowed = allowed
         self.module = self._build().float().to(self.device)
         shapes = {name: tensor.shape for name, tensor in self.module.state_dict().items()}
@@ -143,7 +152,13 @@ class Network:
         """Logits of the loaded weights. With gradients on, a backward pass is counted too."""
         passes = TRAINING_PASSES if torch.is_grad_enabled() else 1
         self.flops += passes * len(inputs) * self.forward_flops
-        return self._run(inputs)
+        with self.training_precision():
+            return self._run(inputs).float()
+
+    def training_precision(self) -> torch.autocast:
+        """Weights stay in float32, and so does all scoring."""
+        is_reduced = self.trains_in_bfloat16 and torch.is_grad_enabled()
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=is_reduced)
 
     def _run(self, inputs: Tensor) -> Tensor:
         dtype = getattr(torch, self.spec.input_dtype)

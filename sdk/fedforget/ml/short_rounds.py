@@ -37,7 +37,7 @@ def train_in_short_rounds(
     training, names = federation.network.spec.training, federation.network.parameter_names
     exchanges = max(FEWEST_EXCHANGES, round(rounds_of_compute / LONGEST_SHARE))
     share = rounds_of_compute / exchanges
-    sizes = [sum(census.retained_by_class) for census in federation.census.values()]
+    sizes = federation.retained_sizes.values()
     typical_size = sum(size**2 for size in sizes) / max(sum(sizes), 1)
     steps = max(1.0, typical_size * share / training.batch_size) * training.local_epochs
     top_lr = training.lr * GAIN * min(1 / momentum_reached(training, steps), MOST_SPEED_UP)

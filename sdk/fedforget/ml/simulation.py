@@ -1,6 +1,6 @@
 """A made-up federation over real data, for the demo, the tests and the benchmarks."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -76,7 +76,12 @@ class Backdoor:
 
 
 def train_federation(
-    network: Network, start: Weights, clients: Mapping[str, Records], rounds: int, seed: int
+    network: Network,
+    start: Weights,
+    clients: Mapping[str, Records],
+    rounds: int,
+    seed: int,
+    takes_part: Callable[[int, str], bool] = lambda number, client: True,
 ) -> Iterator[tuple[Updates, Weights]]:
     """FedAvg as an operator runs it: each round's updates, and their average."""
     weights, training = start, network.spec.training
@@ -87,7 +92,7 @@ def train_federation(
                 len(own),
             )
             for name, own in clients.items()
-            if len(own)
+            if len(own) and takes_part(number, name)
         }
         weights = weighted_average(updates.values())
         yield updates, weights

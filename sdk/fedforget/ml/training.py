@@ -14,9 +14,9 @@ from fedforget.protocol.spec import Training
 def make_optimizer(parameters: Iterable[Tensor], training: Training) -> torch.optim.Optimizer:
     lr, decay = training.lr, training.weight_decay
     if training.optimizer == "sgd":
-        return torch.optim.SGD(parameters, lr, training.momentum, weight_decay=decay, foreach=True)
+        return torch.optim.SGD(parameters, lr, training.momentum, weight_decay=decay, fused=True)
     adam = torch.optim.Adam if training.optimizer == "adam" else torch.optim.AdamW
-    return adam(parameters, lr, weight_decay=decay, foreach=True)
+    return adam(parameters, lr, weight_decay=decay, fused=True)
 
 
 def epochs(records: Records, training: Training, seed: int) -> Iterator[Records]:
@@ -25,19 +25,23 @@ def epochs(records: Records, training: Training, seed: int) -> Iterator[Records]
         yield from records.shuffled_batches(training.batch_size, generator)
 
 
+def add_gradient(forward: Callable[[Tensor], Tensor], batch: Records, most_at_once: int) -> None:
+    """Of the mean loss. A batch that is too large for one pass is added up over several."""
+    for part in batch.batches(most_at_once) if not 1 < len(batch) <= most_at_once else [batch]:
+        logits = forward(part.inputs)
+        loss = nn.functional.cross_entropy(logits, part.labels.to(logits.device))
+        (loss * (len(part) / len(batch))).backward()
+
+
 def descend(
     forward: Callable[[Tensor], Tensor],
     optimizer: torch.optim.Optimizer,
     batches: Iterable[Records],
     most_at_once: int,
 ) -> None:
-    """A batch that is too large for one pass has its gradient added up over several."""
     for batch in batches:
         optimizer.zero_grad()
-        for part in batch.batches(most_at_once) if len(batch) > most_at_once else [batch]:
-            logits = forward(part.inputs)
-            loss = nn.functional.cross_entropy(logits, part.labels.to(logits.device))
-            (loss * (len(part) / len(batch))).backward()
+        add_gradient(forward, batch, most_at_once)
         optimizer.step()
 
 

@@ -67,6 +67,14 @@ def with_vector(weights: Mapping[str, Tensor], names: Sequence[str], vector: Ten
     return {**weights, **replaced}
 
 
+def between(start: Mapping[str, Tensor], end: Mapping[str, Tensor], share: float) -> Weights:
+    """That `share` of the way from `start` to `end`. Counters are those of `end`."""
+    return {
+        name: start[name].lerp(tensor, share) if tensor.is_floating_point() else tensor
+        for name, tensor in end.items()
+    }
+
+
 def weighted_average(updates: Iterable[tuple[Mapping[str, Tensor], int]]) -> Weights:
     """FedAvg, holding one update at a time. Counters keep the last update's value."""
     mean: Weights = {}

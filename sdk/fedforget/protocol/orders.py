@@ -15,6 +15,7 @@ from fedforget.protocol.spec import Training
 GeneratorNorm = Literal["group", "batch"]
 
 FEWEST_SCORED = 10  # a site withholds any score over fewer records
+FEWEST_IN_GRADIENT = 64  # or all that it holds: a gradient of few records can give them away
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +34,17 @@ class Train(Strict):
     training: Training
     seed: int
     share: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gradient(Strict):
+    """The mean gradient of `model` on `count` retained records, from `start` in a seeded order."""
+
+    op: Literal["gradient"] = "gradient"
+    exclude: Selection
+    seed: int
+    start: int
+    count: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +92,7 @@ class ScoreForgotten(Strict):
     most: int
 
 
-Order = Count | Train | TrainHead | Ascend | ScoreRetained | ScoreForgotten
+Order = Count | Train | Gradient | TrainHead | Ascend | ScoreRetained | ScoreForgotten
 
 
 @dataclass(frozen=True)

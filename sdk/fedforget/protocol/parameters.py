@@ -9,7 +9,8 @@ from fedforget.protocol.fields import Strict, setting
 Method = Literal["auto", "conda", "fedcare", "retrain", "external"]
 
 # Costs that the preflight quotes.
-AUTO_FIRST_SHARE = 0.19
+AUTO_USUAL_SHARE = 0.07
+ASSUMED_ROUNDS = 50  # the length of a training that was not recorded
 AUDIT_ROUNDS = 6
 
 

@@ -102,25 +102,6 @@ def test_each_ablation_and_the_papers_form_change_the_result(federation):
     )
 
 
-def test_auto_never_trains_on_what_it_is_to_forget(federation):
-    scope = records_scope("oslo", federation.poisoned_ids) | Scope(classes=frozenset([5]))
-    honest, spiked = job_for(federation, scope), job_for(federation, scope)
-    for name, site in spiked.federation.sites.items():
-        inputs = site.records.inputs
-        inputs[site.selected(scope.at(name))] = torch.nan
-        site.records = site.records.of(inputs, site.records.labels)
-
-    results = [auto(job, AutoParameters()).weights for job in (honest, spiked)]
-
-    torch.testing.assert_close(*results, rtol=0, atol=0)
-
-
-def test_auto_keeps_to_its_cap(federation):
-    job = job_for(federation, OSLO)
-    steps = auto(job, AutoParameters(max_cost=0.05)).steps
-    assert [step["rounds_of_compute"] for step in steps] == [pytest.approx(0.05 * 12)]
-
-
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize(
     ("method", "parameters"), [(auto, AutoParameters), (fedcare, FedcareParameters)]

@@ -52,8 +52,8 @@ def conda(job: Job, parameters: CondaParameters) -> Outcome:
 
     if parameters.alpha is not None:
         alpha, why = parameters.alpha, "given"
-    elif measure := holdout_meter(job, fewest=FEWEST_TUNING_RECORDS):
-        alpha = _largest(_cut_offs(ratio, SHARES), lambda a: is_slight(measure(dampened(a))))
+    elif meter := holdout_meter(job, fewest=FEWEST_TUNING_RECORDS):
+        alpha = _largest(_cut_offs(ratio, SHARES), lambda a: is_slight(meter.drop(dampened(a))))
         why = "the largest that keeps accuracy on the hold-out"
     else:
         shares = tuple(share for share in SHARES if share <= BLIND_SHARE)

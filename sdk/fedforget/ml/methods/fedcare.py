@@ -125,10 +125,10 @@ def _deepest_that_recovers(
 
     floor = accuracy(job.original) - RETAINED_BUDGET if len(depths) > 1 else 0
     # Retained records say little of a class that mostly the leaver held.
-    measure = holdout_meter(job)
+    meter = holdout_meter(job)
 
     def has_recovered(weights: Weights) -> bool:
-        on_holdout = measure is None or is_slight(measure(weights))
+        on_holdout = meter is None or is_slight(meter.drop(weights))
         return on_holdout and accuracy(weights) >= floor
 
     for depth in depths:

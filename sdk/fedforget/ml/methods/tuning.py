@@ -1,12 +1,11 @@
 """A method's own check of accuracy, on its part of the hold-out."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from fedforget.ml import statistics, utility
 from fedforget.ml.job import Job
+from fedforget.ml.records import Records
 from fedforget.ml.weights import Weights
 from fedforget.protocol.findings import Estimate
 
@@ -14,7 +13,22 @@ FEWEST_RECORDS, MOST_RECORDS = 500, 3000
 SURELY_UNDER = 0.02  # for the top of the drop's 95% interval
 SLIGHT_DROP = 0.0065  # enough by itself, or a small hold-out would allow nothing
 
-DropMeter = Callable[[Weights], Estimate]
+
+class HoldoutMeter:
+    def __init__(self, job: Job, records: Records, importance: Tensor) -> None:
+        self._network, self.records, self._importance = job.network, records, importance
+        self._before = self._right(job.original)
+        self.original_accuracy = float(importance @ self._before.float() / importance.sum())
+
+    def _right(self, weights: Weights) -> Tensor:
+        return statistics.is_right(self._network.logits(weights, self.records), self.records.labels)
+
+    def drop(self, weights: Weights) -> Estimate:
+        """The accuracy lost against the original."""
+        return utility.weighted_drop(self._before, self._right(weights), self._importance)
+
+    def accuracy(self, weights: Weights) -> float:
+        return self.original_accuracy - self.drop(weights).value
 
 
 def is_slight(drop: Estimate) -> bool:
@@ -23,8 +37,8 @@ def is_slight(drop: Estimate) -> bool:
 
 def holdout_meter(
     job: Job, class_weights: Tensor | None = None, fewest: int = FEWEST_RECORDS
-) -> DropMeter | None:
-    """Measures the accuracy lost against the original. None with under `fewest` usable records."""
+) -> HoldoutMeter | None:
+    """None with under `fewest` usable records."""
     if job.holdout is None:
         return None
     if class_weights is None:
@@ -33,9 +47,4 @@ def holdout_meter(
     records = job.holdout[usable & (class_weights[job.holdout.labels] > 0)][:MOST_RECORDS]
     if len(records) < fewest:
         return None
-
-    def right(weights: Weights) -> Tensor:
-        return statistics.is_right(job.network.logits(weights, records), records.labels)
-
-    before, importance = right(job.original), class_weights[records.labels]
-    return lambda weights: utility.weighted_drop(before, right(weights), importance)
+    return HoldoutMeter(job, records, class_weights[records.labels])

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from fedforget.ml import statistics
 from fedforget.ml.audit import membership
-from fedforget.ml.network import Network
+from fedforget.ml.network import Network, derive_seed
 from fedforget.ml.records import Records, seeded
 from fedforget.ml.sites.ascent import ascend
 from fedforget.ml.sites.base import Inputs, Reply
+from fedforget.ml.sites.gradient import mean_gradient, next_records
 from fedforget.ml.sites.head import HeadTrainer
 from fedforget.ml.training import train_locally
 from fedforget.protocol import orders
@@ -60,6 +61,8 @@ class LocalSite:
                 return Reply(Summary(census=self._count(order)))
             case orders.Train():
                 return self._train(order, inputs)
+            case orders.Gradient():
+                return self._gradient(order, inputs)
             case orders.TrainHead():
                 return self._train_head(order, inputs)
             case orders.Ascend():
@@ -93,6 +96,14 @@ class LocalSite:
         used = retained.sample(max(2, round(order.share * len(retained))), seeded(order.seed))
         weights = train_locally(self.network, inputs["model"], used, order.training, order.seed)
         return Reply(Summary(examples=len(retained)), weights)
+
+    def _gradient(self, order: orders.Gradient, inputs: Inputs) -> Reply:
+        retained = self._retained(order.exclude)
+        if not retained:
+            return Reply(Summary())
+        used, seed = next_records(retained, order), derive_seed(order.seed, "at", order.start)
+        gradient = mean_gradient(self.network, inputs["model"], used, seed)
+        return Reply(Summary(examples=len(used)), gradient)
 
     def _train_head(self, order: orders.TrainHead, inputs: Inputs) -> Reply:
         retained = self._retained(order.exclude)
