@@ -33,6 +33,7 @@ class Backend:
         self.blobs = Blobs(self.database, self.store, folder / "scratch")
         self.rate_limit = RateLimit(settings.max_requests_per_second)
         self.read, self.write = self.database.read, self.database.write
+        self.signals = self.database.signals
 
     @cached_property
     def celery(self) -> Celery:

@@ -22,6 +22,8 @@ from sqlalchemy import (
 )
 from sqlalchemy.orm import DeclarativeBase, Session
 
+from fedforget_server.signals import Signals
+
 WRITER_LOCK = 0x66656466
 
 
@@ -86,6 +88,7 @@ class Database:
         )
         if self.is_sqlite:
             event.listen(self.engine, "connect", _configure_sqlite)
+        self.signals = Signals(self.engine)
 
     @contextlib.contextmanager
     def read(self) -> Iterator[Session]:
@@ -103,6 +106,8 @@ class Database:
         with self._locked() as connection, Session(connection, expire_on_commit=False) as db:
             yield db
             db.flush()
+            self.signals.before_commit(db)
+        self.signals.after_commit(db)
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[Connection]:

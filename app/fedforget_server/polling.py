@@ -1,30 +1,36 @@
 """Long polling that holds neither a thread nor a connection while it waits."""
 
 import asyncio
-import time
-from collections.abc import Callable, Iterator
+import contextlib
+from collections.abc import Callable
 from typing import Annotated, TypeVar
 
 from fastapi import Query
 from fastapi.concurrency import run_in_threadpool
+
+from fedforget_server.signals import LOOK_ANYWAY_AFTER, Signals
 
 Value = TypeVar("Value")
 
 Wait = Annotated[float, Query(ge=0, le=60, description="Seconds to wait for it.")]
 
 
-def pauses(seconds: float) -> Iterator[float]:
-    """Pauses that fill `seconds`. Each is a tenth of the wait so far, so little is overslept."""
-    start = time.monotonic()
-    while (waited := time.monotonic() - start) < seconds:
-        yield min(max(waited / 10, 0.01), 0.5, seconds - waited)
-
-
-async def poll(look: Callable[[], Value], is_ready: Callable[[Value], bool], wait: float) -> Value:
-    value = await run_in_threadpool(look)
-    for pause in pauses(wait):
-        if is_ready(value):
-            break
-        await asyncio.sleep(pause)
-        value = await run_in_threadpool(look)
+async def poll(
+    signals: Signals,
+    topic: str,
+    look: Callable[[], Value],
+    is_ready: Callable[[Value], bool],
+    wait: float,
+) -> Value:
+    if not wait:
+        return await run_in_threadpool(look)
+    loop, changed = asyncio.get_running_loop(), asyncio.Event()
+    deadline = loop.time() + wait
+    with signals.listening(topic, lambda: loop.call_soon_threadsafe(changed.set)):
+        while not is_ready(value := await run_in_threadpool(look)):
+            if (left := deadline - loop.time()) <= 0:
+                break
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(changed.wait(), min(left, LOOK_ANYWAY_AFTER))
+            changed.clear()
     return value

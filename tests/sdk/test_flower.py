@@ -13,9 +13,8 @@ from sqlalchemy import select
 
 from fedforget.checkpoints.converting import convert
 from fedforget.ml import architectures, datasets, simulation
-from fedforget_server.rounds import sums
 from fedforget_server.rounds.tables import Update
-from tests.support.checks import need
+from tests.support.checks import need, read_arrays
 from tests.support.processes import ROOT, TOKEN, Process, Server, environment, free_port, wait_until
 
 BIN = ROOT / ".venv-flower" / "bin"
@@ -76,7 +75,7 @@ def assert_the_deltas_rebuild_flowers_average(server, model):
         updates = [u for u in db.scalars(select(Update).filter_by(number=1)) if u.client]
         for update in updates:
             share = update.examples / sum(each.examples for each in updates)
-            for name, delta in sums.read(space, update.blob).items():
+            for name, delta in read_arrays(space, update.blob).items():
                 rebuilt[name] += share * torch.from_numpy(delta)
     assert len(updates) == 3
     torch.testing.assert_close(rebuilt, model.read_checkpoint(first.result_id), rtol=0, atol=1e-6)

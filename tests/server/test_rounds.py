@@ -13,11 +13,10 @@ def test_folded_sums_match_a_direct_pass_over_the_deltas(server, tiny):
     expected = {}
     for number, clients in enumerate([("a", "bb", "ccc"), ("a", "ccc"), ("bb",), ("a", "bb")]):
         base, updates = tiny.head(), tiny.train(*clients)
-        total = sum(examples for _, examples in updates.values())
-        for client, (weights, examples) in updates.items():
+        for client, (weights, _) in updates.items():
             delta = weights["1.weight"] - base["1.weight"]
             for owner in (client, "all"):
-                expected.setdefault(owner, []).append((delta * examples / total, delta.abs()))
+                expected.setdefault(owner, []).append(delta.abs())
         if number == 1:  # a job seals the stretch, and folding carries on in a copy
             server.finish(tiny.model, clients=["a"]).cancel()
 
@@ -27,8 +26,7 @@ def test_folded_sums_match_a_direct_pass_over_the_deltas(server, tiny):
     for owner, steps in expected.items():
         arrays, count = folded[owner]
         assert count == len(steps)
-        np.testing.assert_allclose(arrays["signed/1.weight"], sum(s for s, _ in steps), atol=1e-7)
-        np.testing.assert_allclose(arrays["absolute/1.weight"], sum(a for _, a in steps), atol=1e-7)
+        np.testing.assert_allclose(arrays["1.weight"], sum(steps), atol=1e-7)
 
 
 def test_the_default_result_is_the_weighted_average(tiny):

@@ -3,11 +3,12 @@ import os
 import shutil
 
 import pytest
+from safetensors.numpy import load_file
 from sqlalchemy import select
 
 from fedforget import ServiceError
 from fedforget_server.checkpoints.service import get_checkpoint
-from fedforget_server.rounds import history, sums
+from fedforget_server.rounds import history
 from fedforget_server.storage.blobs import Blob
 
 
@@ -32,10 +33,17 @@ def stored_keys(server, model):
         return set(db.scalars(select(Blob.key).filter_by(model_name=model.name)))
 
 
+def read_arrays(space, blob):
+    if blob is None:
+        return {}
+    with space.open(blob) as path:
+        return load_file(path)
+
+
 def read_sums(server, tiny):
     backend = server.backend
     with backend.read() as db, backend.blobs.workspace(tiny.name) as space:
         stretch_id = get_checkpoint(db, tiny.model.refresh().head).stretch_id
         stretch, rows = history.get_stretch(db, stretch_id), history.client_sums(db, stretch_id)
-        by_client = {name: (sums.read(space, row.blob), row.rounds) for name, row in rows.items()}
-        return {**by_client, "all": (sums.read(space, stretch.totals), stretch.updates)}
+        by_client = {name: (read_arrays(space, row.blob), row.rounds) for name, row in rows.items()}
+        return {**by_client, "all": (read_arrays(space, stretch.totals), stretch.updates)}

@@ -38,10 +38,11 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def environment(**settings):
+def environment(threads=None, **settings):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("FEDFORGET_")}
     ours = {f"FEDFORGET_{name.upper()}": str(value) for name, value in settings.items()}
-    return {**inherited, **ours, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
+    threads = threads or inherited.get("OMP_NUM_THREADS", 1)
+    return {**inherited, **ours, "OMP_NUM_THREADS": str(threads), "PYTHONPATH": str(ROOT)}
 
 
 def run_cli(*arguments, **settings):
@@ -92,9 +93,9 @@ class Process:
 class Server(contextlib.AbstractContextManager):
     """`fedforget serve`, with a client of it and a way into its database and store."""
 
-    def __init__(self, folder, **settings):
+    def __init__(self, folder, threads=None, **settings):
         folder.mkdir(exist_ok=True)
-        self.folder, self.workers = folder, []
+        self.folder, self.workers, self.threads = folder, [], threads
         self.settings = {"home": folder / "home", "admin_token": TOKEN, **settings}
         self.process = self._start(["serve", "--port", free_port()], "serve", r"on (http://\S+)")
         self.url = self.process.banner[1]
@@ -104,7 +105,8 @@ class Server(contextlib.AbstractContextManager):
 
     def _start(self, arguments, name, ready):
         log, allowed = self.folder / f"{name}.log", ",".join(FACTORIES)
-        return Process.fedforget(arguments, log, ready, architectures=allowed, **self.settings)
+        settings = {"architectures": allowed, "threads": self.threads, **self.settings}
+        return Process.fedforget(arguments, log, ready, **settings)
 
     def start_worker(self):
         self.workers.append(self._start(["worker"], f"worker-{len(self.workers)}", "Waiting"))

@@ -54,7 +54,8 @@ def build_jobs(
         [RecordedRound(past.clients, past.lr) for past in plan.rounds],
         parameters.quorum,
     )
-    tuning, audited = split_holdout(files.records(plan.holdout.blob)[0] if plan.holdout else None)
+    holdout = files.records(plan.holdout.blob, network.near)[0] if plan.holdout else None
+    tuning, audited = split_holdout(holdout)
     has_history = plan.forget.is_whole_clients and plan.sums.keys() == plan.forget.clients
     job = Job(
         federation,
@@ -75,7 +76,8 @@ def _sites(files: JobFiles, network: Network, dispatcher: Dispatcher) -> dict[st
     wanted = plan.retained | plan.forget.named_clients
     sites: dict[str, Site] = {name: RemoteSite(dispatcher, name) for name in plan.remote & wanted}
     for name in plan.hosted.keys() & wanted:
-        sites[name] = LocalSite(network, *files.records(plan.hosted[name].blob), plan.model.id_key)
+        records, ids = files.records(plan.hosted[name].blob, network.near)
+        sites[name] = LocalSite(network, records, ids, plan.model.id_key)
     return sites
 
 

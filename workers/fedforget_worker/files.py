@@ -1,5 +1,6 @@
 """Between stored objects and torch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from sqlalchemy import select
 from torch import Tensor
 
-from fedforget.evidence.digests import json_sha256
+from fedforget.evidence.digests import file_sha256, json_sha256
 from fedforget.ml.job import History, ShelfKind
 from fedforget.ml.records import Records
 from fedforget.ml.weights import Weights, for_computing, for_saving
@@ -18,8 +19,8 @@ from fedforget_server.datasets.files import RecordsFile
 from fedforget_server.jobs.lifecycle import Lease
 from fedforget_server.jobs.tables import Artifact
 from fedforget_server.requests.planning import Plan
-from fedforget_server.rounds.sums import ABSOLUTE
 from fedforget_server.storage.blobs import Blob, Workspace, discard, keep
+from fedforget_server.storage.hashed import Hashed
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,12 @@ class JobFiles:
         with self.space.open(blob, check_hash=True) as path:
             return for_computing(load_file(path), self.device)
 
-    def records(self, blob: Blob) -> tuple[Records, list[str]]:
+    def records(
+        self, blob: Blob, place: Callable[[Tensor], Tensor] = Tensor.cpu
+    ) -> tuple[Records, list[str]]:
         with self.space.open(blob, check_hash=True) as path:
             tensors = load_file(path)
-            return Records.of(tensors["inputs"], tensors["labels"]), RecordsFile(path).ids
+            return Records.of(place(tensors["inputs"]), tensors["labels"]), RecordsFile(path).ids
 
     def history(self) -> History:
         stretch, sums = self.plan.stretch, list(self.plan.sums.values())
@@ -54,13 +57,13 @@ class JobFiles:
     def _absolute_sum(self, blob: Blob) -> Tensor:
         names = parameter_names(self.plan.model.spec.manifest)
         with self.space.open(blob, check_hash=True) as path, safe_open(path, "pt") as file:
-            parts = [file.get_tensor(ABSOLUTE + name).reshape(-1) for name in names]
+            parts = [file.get_tensor(name).reshape(-1) for name in names]
             return torch.cat(parts).to(self.device)
 
     def stage(self, weights: Weights) -> Blob:
         path = self.space.new_file()
         save_file(for_saving(weights), path)
-        return self.space.stage(path)
+        return self.space.stage(Hashed(path, file_sha256(path)))
 
     def load(self, kind: ShelfKind, name: str) -> Weights | None:
         with self.backend.read() as db:

@@ -1,6 +1,6 @@
 """Sites whose data stays with them. Orders and replies pass through the database and the store."""
 
-import time
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -18,7 +18,7 @@ from fedforget.protocol.spec import mismatch
 from fedforget_server.audit import log
 from fedforget_server.database import new_id, now
 from fedforget_server.models import clients
-from fedforget_server.polling import pauses
+from fedforget_server.signals import LOOK_ANYWAY_AFTER, announce
 from fedforget_server.sites import service
 from fedforget_server.sites.tables import SiteWork
 from fedforget_server.storage.blobs import Blob
@@ -52,6 +52,7 @@ class Dispatcher:
                 inputs={name: {"key": b.key, "sha256": b.sha256} for name, b in blobs.items()},
             )
             db.add(work)
+            announce(db, service.work_topic(self._model.name, client))
             if inputs and client not in self._engaged:
                 self._engaged.add(client)
                 log.record(
@@ -97,18 +98,20 @@ class Dispatcher:
         unanswered = select(SiteWork.client).filter_by(
             job_id=self._files.lease.job_id, answered=False
         )
-        for pause in pauses(float("inf")):
-            with self._backend.read() as db:
-                self._files.lease.job(db)
-                work = service.get_work(db, work_id, self._model.name, client)
-                seen_at = clients.require(db, self._model.name, [client])[0].agent_seen_at
-                waiting_for = sorted(db.scalars(unanswered))
-            if work.answered or now() - max(sent_at, seen_at or sent_at) > self._deadline:
-                self._progress.wait_for([name for name in waiting_for if name != client])
-                return work
-            self._progress.wait_for(waiting_for)
-            time.sleep(pause)
-        raise AssertionError
+        answered = threading.Event()
+        with self._backend.signals.listening(work_id, answered.set):
+            while True:
+                with self._backend.read() as db:
+                    self._files.lease.job(db)
+                    work = service.get_work(db, work_id, self._model.name, client)
+                    seen_at = clients.require(db, self._model.name, [client])[0].agent_seen_at
+                    waiting_for = sorted(db.scalars(unanswered))
+                if work.answered or now() - max(sent_at, seen_at or sent_at) > self._deadline:
+                    self._progress.wait_for([name for name in waiting_for if name != client])
+                    return work
+                self._progress.wait_for(waiting_for)
+                answered.wait(LOOK_ANYWAY_AFTER)
+                answered.clear()
 
     def _wrong_tensors(self, order: Order, inputs: Inputs, weights: Weights) -> str | None:
         if isinstance(order, TrainHead):

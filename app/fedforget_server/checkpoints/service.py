@@ -15,10 +15,9 @@ from fedforget_server.idempotency import Attempt
 from fedforget_server.models.service import get_model, head_id
 from fedforget_server.models.tables import Model
 from fedforget_server.problems import GoneError, NotFoundError
-from fedforget_server.storage import tensor_files
 from fedforget_server.storage.blobs import Blob, keep
 from fedforget_server.storage.transfers import Upload
-from fedforget_server.storage.weights import WeightsFile, as_registered
+from fedforget_server.storage.weights import WeightsFile, write_as_registered
 
 
 def get_checkpoint(db: Session, checkpoint_id: str, model_name: str | None = None) -> Checkpoint:
@@ -60,9 +59,10 @@ def stage_weights(upload: Upload, manifest: Manifest, subject: str) -> Blob:
     weights = WeightsFile(upload.path, manifest, subject)
     weights.check_values()
     if weights.is_as_registered:
-        return upload.space.stage(upload.path, upload.sha256)
-    converted = as_registered(weights.for_arithmetic(), manifest)
-    return upload.space.stage(tensor_files.write(converted, upload.space.new_file()))
+        return upload.space.stage(upload)
+    return upload.space.stage(
+        write_as_registered(weights.chunks, manifest, upload.space.new_file())
+    )
 
 
 def accept_upload(

@@ -12,6 +12,7 @@ from fedforget.protocol.api.requests import RecordId
 from fedforget.protocol.scope import Selection, hash_record_id
 from fedforget.protocol.spec import ModelSpec, listed
 from fedforget_server.storage import tensor_files
+from fedforget_server.storage.hashed import Hashed
 from fedforget_server.storage.tensor_files import Array, TensorFile
 
 IDS: TypeAdapter[list[str | int]] = TypeAdapter(list[RecordId | StrictInt])
@@ -66,7 +67,7 @@ class RecordsFile(TensorFile):
             chosen |= np.array([hash_record_id(id_key, i) in selection.records for i in self.ids])
         return chosen
 
-    def write_rows(self, rows: Array, path: Path) -> Path:
+    def write_rows(self, rows: Array, path: Path) -> Hashed:
         """Each record keeps its id, even one that was a row number."""
         ids = [name for name, kept in zip(self.ids, rows, strict=True) if kept]
         arrays = {name: self.read(name)[rows] for name in self.shapes}

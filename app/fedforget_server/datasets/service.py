@@ -32,7 +32,7 @@ def store(
     file.check(model.spec)
     if role == "client":
         _refuse_purged_records(backend, model, name, file)
-    blob = upload.space.stage(upload.path, upload.sha256)
+    blob = upload.space.stage(upload)
     with backend.write() as db:
         key = {"model_name": model.name, "role": role, "name": name}
         dataset = db.get(Dataset, key) or Dataset(**key)

@@ -17,6 +17,7 @@ from fedforget_server.database import new_id, now
 from fedforget_server.jobs.tables import LEASED, OPEN, Artifact, Job
 from fedforget_server.requests.lookup import get_request, record_event
 from fedforget_server.requests.tables import UnlearnRequest
+from fedforget_server.signals import announce
 from fedforget_server.sites import service as sites
 from fedforget_server.storage.blobs import discard
 
@@ -127,6 +128,7 @@ def fail(db: Session, job: Job, error: str) -> None:
 def finish(db: Session, job: Job, state: State) -> None:
     """What sites sent, and every point to resume from, goes with the job."""
     job.state, job.stage, job.waiting_for, job.finished_at = state, None, [], now()
+    announce(db, job.request_id)
     sites.withdraw_work(db, job.id)
     for artifact in db.scalars(select(Artifact).filter_by(job_id=job.id)):
         discard(artifact.blob)

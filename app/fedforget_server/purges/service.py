@@ -27,8 +27,8 @@ from fedforget_server.purges.inventory import Inventory
 from fedforget_server.requests.lookup import get_request, record_event
 from fedforget_server.requests.tables import UnlearnRequest
 from fedforget_server.rounds import history, sums
+from fedforget_server.storage import tensor_files
 from fedforget_server.storage.blobs import Blob, Workspace, discard, keep
-from fedforget_server.storage.tensor_files import Arrays
 
 
 @dataclass
@@ -101,10 +101,10 @@ def _let_go(
             for stretch in seen.live_stretches
         }
     for stretch_id, rows in kept_sums.items():
-        totals: Arrays = {}
+        totals = sums.zeros(model.spec.manifest)
         for row in rows:
-            sums.add_into(totals, sums.read(space, row.blob))
-        blob = sums.stage(space, totals) if totals else None
+            sums.add_stored(space, row.blob, totals)
+        blob = space.stage(tensor_files.write(totals, space.new_file())) if rows else None
         replacements.totals[stretch_id] = blob, sum(row.rounds for row in rows)
     with backend.write() as db:
         request = get_request(db, request_id)

@@ -1,12 +1,12 @@
 """Committing a round: fold its deltas into new files, then switch to them in one transaction."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 
-import numpy as np
 from sqlalchemy.orm import Session
 
 from fedforget.protocol.api.models import RoundIn
-from fedforget.protocol.spec import listed, parameter_names
+from fedforget.protocol.spec import listed
 from fedforget_server.audit import log
 from fedforget_server.backend import Backend
 from fedforget_server.checkpoints import service as checkpoints
@@ -17,9 +17,10 @@ from fedforget_server.problems import ConflictError, InvalidError
 from fedforget_server.rounds import history, staging, sums
 from fedforget_server.rounds.staging import Slot
 from fedforget_server.rounds.tables import RESULT, ClientSums, Round, Update
+from fedforget_server.storage import tensor_files
 from fedforget_server.storage.blobs import Blob, Workspace, keep
-from fedforget_server.storage.tensor_files import Arrays
-from fedforget_server.storage.weights import WeightsFile, as_registered
+from fedforget_server.storage.tensor_files import Arrays, TensorFile, pieces
+from fedforget_server.storage.weights import WeightsFile, write_as_registered
 
 
 @dataclass(frozen=True)
@@ -108,31 +109,34 @@ def _gather(db: Session, slot: Slot, body: RoundIn) -> Ingredients:
 
 
 def _fold(space: Workspace, slot: Slot, ingredients: Ingredients) -> Folded:
-    """Memory holds a few copies of the model, however many clients there are."""
-    manifest = slot.model.spec.manifest
-    parameters = parameter_names(manifest)
-    all_examples = sum(update.examples for update in ingredients.updates.values())
-    totals = sums.read(space, ingredients.totals) if ingredients.updates else {}
+    """Memory holds two copies of the model at most, however many clients there are."""
+    manifest, updates = slot.model.spec.manifest, ingredients.updates
+    all_examples = sum(update.examples for update in updates.values())
+    totals = sums.add_stored(space, ingredients.totals, sums.zeros(manifest)) if updates else {}
     result = ingredients.result.blob if ingredients.result else None
     average: Arrays = {}
     if result is None:
         with space.open(checkpoints.file_of(ingredients.base)) as path:
             average = WeightsFile(path, manifest).for_arithmetic()
     new_sums = {}
-    for client, update in ingredients.updates.items():
-        delta, share = sums.read(space, update.blob), update.examples / all_examples
-        if result is None:
-            sums.add_into(average, {name: d * np.float32(share) for name, d in delta.items()})
-        step = sums.of_update(delta, share, parameters)
-        sums.add_into(totals, step)
-        if earlier := ingredients.sums.get(client):
-            sums.add_into(step, sums.read(space, earlier.blob))
-        new_sums[client] = sums.stage(space, step)
-    return Folded(
-        new_sums,
-        sums.stage(space, totals) if totals else None,
-        result or sums.stage(space, as_registered(average, manifest)),
-    )
+    with space.staging(len(updates) + bool(totals) + (result is None)) as stage:
+        for client, update in updates.items():
+            assert update.blob
+            with ExitStack() as files:
+                delta, row = _opened(files, space, update.blob), ingredients.sums.get(client)
+                earlier = _opened(files, space, row.blob) if row else None
+                sums.add_file(delta, average, update.examples / all_examples)
+                new_sums[client] = stage(sums.fold(delta, earlier, totals, space.new_file()))
+        return Folded(
+            new_sums,
+            stage(tensor_files.write(totals, space.new_file())) if totals else None,
+            result
+            or stage(write_as_registered(lambda n: pieces(average[n]), manifest, space.new_file())),
+        )
+
+
+def _opened(files: ExitStack, space: Workspace, blob: Blob) -> TensorFile:
+    return TensorFile(files.enter_context(space.open(blob)))
 
 
 def _publish(

@@ -13,11 +13,11 @@ from fedforget_server.models.service import get_model
 from fedforget_server.models.tables import Model
 from fedforget_server.problems import ConflictError
 from fedforget_server.requests import standing
-from fedforget_server.rounds import history, sums
+from fedforget_server.rounds import history
 from fedforget_server.rounds.tables import RESULT, Round, Update
 from fedforget_server.storage.blobs import Blob, discard, keep
 from fedforget_server.storage.transfers import Upload
-from fedforget_server.storage.weights import WeightsFile, difference
+from fedforget_server.storage.weights import WeightsFile
 
 UpdateKind = Literal["weights", "delta"]
 
@@ -117,13 +117,11 @@ def _store(slot: Slot, client: str, upload: Upload, kind: UpdateKind, base: Chec
     if client == RESULT:
         return checkpoints.stage_weights(upload, manifest, f"Round {slot.number}, result")
     file = WeightsFile(upload.path, manifest, f'Round {slot.number}, client "{client}"')
-    file.check_values()
-    arrays = file.for_arithmetic()
+    space = upload.space
     if kind == "delta":
-        return sums.stage(upload.space, {n: a.astype("float32") for n, a in arrays.items()})
-    with upload.space.open(checkpoints.file_of(base)) as path:
-        start = WeightsFile(path, manifest).for_arithmetic()
-    return sums.stage(upload.space, difference(arrays, start))
+        return space.stage(file.write_delta(None, space.new_file()))
+    with space.open(checkpoints.file_of(base)) as path:
+        return space.stage(file.write_delta(WeightsFile(path, manifest), space.new_file()))
 
 
 def abandon(db: Session, updates: list[Update]) -> None:

@@ -18,6 +18,7 @@ from fedforget_server.models.service import get_model
 from fedforget_server.polling import Wait, poll
 from fedforget_server.problems import ConflictError, NotFoundError
 from fedforget_server.requests import standing
+from fedforget_server.signals import announce
 from fedforget_server.sites import exclusions, service
 from fedforget_server.sites.tables import SiteWork
 from fedforget_server.storage.blobs import Blob, discard, keep
@@ -98,7 +99,8 @@ def _next_work(backend: Backend, site: ThisSite) -> Work | None:
 @router.get("/work")
 async def get_work(site: SiteDep, backend: BackendDep, wait: Wait = 0) -> Work | None:
     """The oldest order that has no reply yet, or null."""
-    return await poll(partial(_next_work, backend, site), lambda work: work is not None, wait)
+    look, topic = partial(_next_work, backend, site), service.work_topic(site.model, site.client)
+    return await poll(backend.signals, topic, look, lambda work: work is not None, wait)
 
 
 @router.get("/work/{work_id}/inputs/{name}", **GIVES_TENSORS)
@@ -123,7 +125,7 @@ def upload_tensors(work_id: Id, site: SiteDep, backend: BackendDep, transfer: Tr
         file, shapes = TensorFile(upload.path, "Reply"), {s.name: s.shape for s in manifest}
         if strays := [name for name, shape in file.shapes.items() if shapes.get(name) != shape]:
             raise file.refusal(f"{strays[0]} is not one of the model's tensors")
-        blob = upload.space.stage(upload.path, upload.sha256)
+        blob = upload.space.stage(upload)
         with backend.write() as db:
             work = site.work(db, work_id)
             if not work.answered:
@@ -137,3 +139,4 @@ def reply(work_id: Id, body: ReplyIn, site: SiteDep, backend: BackendDep) -> Non
         work = site.work(db, work_id)
         if not work.answered:
             work.answered, work.reply = True, body.model_dump(mode="json")
+            announce(db, work.id)

@@ -30,6 +30,10 @@ def note_contact(backend: Backend, model_name: str, client: str) -> None:
             clients.require(db, model_name, [client])[0].agent_seen_at = now()
 
 
+def work_topic(model_name: str, client: str) -> str:
+    return f"{model_name}/{client}"
+
+
 def next_work(db: Session, model_name: str, client: str) -> SiteWork | None:
     waiting = select(SiteWork).filter_by(model_name=model_name, client=client, answered=False)
     return db.scalar(waiting.options(undefer(SiteWork.order)).order_by(SiteWork.position).limit(1))

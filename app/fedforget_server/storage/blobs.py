@@ -1,7 +1,8 @@
 """The database's record of each stored object, so that none is ever orphaned.
 
 A row is written before its object, with an expiry. The transaction that starts to use the object
-clears the expiry; the one that stops using it sets it to now. `sweep` deletes whatever has expired.
+clears the expiry, and fills in its size and hash. The one that stops using it sets the expiry to
+now. `sweep` deletes whatever has expired.
 """
 
 import contextlib
@@ -9,20 +10,24 @@ import fcntl
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import datetime, timedelta
 from pathlib import Path
 
-from sqlalchemy import BigInteger, delete, select
+from sqlalchemy import BigInteger, delete, insert, select
 from sqlalchemy.orm import Mapped, Session, mapped_column
 
 from fedforget.errors import FedforgetError
 from fedforget.evidence.digests import file_sha256
 from fedforget_server.database import Database, Table, new_id, now
 from fedforget_server.problems import ConflictError
+from fedforget_server.storage.hashed import Hashed
 from fedforget_server.storage.stores import Store
 
 UNCLAIMED_FOR = timedelta(hours=6)
+STORED_AT_ONCE = 3
 
 
 class Blob(Table):
@@ -40,7 +45,7 @@ def keep(db: Session, staged: Blob) -> Blob:
     blob = db.get(Blob, staged.key)
     if blob is None or (blob.expires_at and blob.expires_at <= now()):
         raise ConflictError("upload-expired", "The stored file expired unused. Send it again.")
-    blob.expires_at = None
+    blob.size, blob.sha256, blob.expires_at = staged.size, staged.sha256, None
     return blob
 
 
@@ -118,27 +123,57 @@ class Workspace:
         finally:
             (self._folder / blob.key).unlink(missing_ok=True)
 
-    def stage(self, file: Path, sha256: str | None = None) -> Blob:
-        blob = Blob(
-            key=new_id("obj"),
-            model_name=self._model_name,
-            size=file.stat().st_size,
-            sha256=sha256 or file_sha256(file),
-            expires_at=now() + UNCLAIMED_FOR,
-        )
-        with self._blobs.database.write() as db:
-            db.add(blob)
-        self._staged.append(blob.key)
-        self._blobs.store.put(blob.key, file)
-        file.unlink(missing_ok=True)
+    def stage(self, file: Hashed) -> Blob:
+        [blob] = self._reserve(1)
+        self._put(self._describe(blob, file), file.path)
         return blob
+
+    @contextlib.contextmanager
+    def staging(self, count: int) -> Iterator[Callable[[Hashed], Blob]]:
+        """`stage` for up to `count` files, each stored while the next is being made."""
+        unused, storing = iter(self._reserve(count)), deque[Future[None]]()
+
+        def stage(file: Hashed) -> Blob:
+            if len(storing) == STORED_AT_ONCE:
+                storing.popleft().result()
+            blob = self._describe(next(unused), file)
+            storing.append(pool.submit(self._put, blob, file.path))
+            return blob
+
+        with ThreadPoolExecutor(STORED_AT_ONCE) as pool:
+            yield stage
+            for stored in storing:
+                stored.result()
+
+    def _reserve(self, count: int) -> list[Blob]:
+        empty = {"model_name": self._model_name, "size": 0, "sha256": ""}
+        rows = [
+            {"key": new_id("obj"), "expires_at": now() + UNCLAIMED_FOR, **empty}
+            for _ in range(count)
+        ]
+        if rows:
+            with self._blobs.database.write() as db:
+                db.execute(insert(Blob), rows)
+        blobs = [Blob(**row) for row in rows]
+        self._staged += [blob.key for blob in blobs]
+        return blobs
+
+    @staticmethod
+    def _describe(blob: Blob, file: Hashed) -> Blob:
+        blob.size, blob.sha256 = file.path.stat().st_size, file.sha256
+        return blob
+
+    def _put(self, blob: Blob, path: Path) -> None:
+        self._blobs.store.put(blob.key, path)
+        path.unlink(missing_ok=True)
 
     def drop_unkept(self) -> None:
         if not self._staged:
             return
         unkept = select(Blob).where(Blob.key.in_(self._staged), Blob.expires_at.is_not(None))
+        with self._blobs.database.read() as db:
+            if db.scalars(unkept).first() is None:
+                return
         with self._blobs.database.write() as db:
-            blobs = db.scalars(unkept).all()
-            discard(*blobs)
-        if blobs:
-            self._blobs.sweep(blob.key for blob in blobs)
+            discard(*db.scalars(unkept))
+        self._blobs.sweep(self._staged)

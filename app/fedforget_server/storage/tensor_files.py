@@ -1,8 +1,9 @@
-"""Reading and checking safetensors files with NumPy."""
+"""Reading, checking and writing safetensors files with NumPy."""
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,13 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
 
 from fedforget_server.problems import InvalidError
+from fedforget_server.storage.hashed import Hashed, write_hashed
 
 Array = NDArray[Any]
 Arrays = dict[str, Array]
+Layout = Mapping[str, tuple[np.dtype[Any], tuple[int, ...]]]
 
 DTYPES: dict[str, np.dtype[Any]] = {
     code: np.dtype(kind)
@@ -32,8 +34,9 @@ DTYPES: dict[str, np.dtype[Any]] = {
         "BOOL": "bool",
     }.items()
 }
+CODES = {dtype: code for code, dtype in DTYPES.items()}
 PICKLE_SIGNATURES = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
-VALUES_PER_CHUNK = 2**20
+VALUES_PER_CHUNK = 2**17  # small enough to stay in the cache while it is worked on
 
 
 def invalid(cause: str) -> InvalidError:
@@ -75,28 +78,64 @@ class TensorFile:
         return DTYPES[self._header[name]["dtype"]]
 
     def read(self, name: str) -> Array:
-        return self._values(name, 0, math.prod(self.shapes[name])).reshape(self.shapes[name])
-
-    def read_all(self) -> Arrays:
-        return {name: self.read(name) for name in self.shapes}
+        shape, start = self.shapes[name], self._start_of(name)
+        return np.fromfile(self.path, self.dtype(name), math.prod(shape), offset=start).reshape(
+            shape
+        )
 
     def chunks(self, name: str) -> Iterator[Array]:
+        """Flat, and cut as `pieces` cuts. Each is overwritten by the next."""
         count = math.prod(self.shapes[name])
-        for first in range(0, count, VALUES_PER_CHUNK):
-            yield self._values(name, first, min(VALUES_PER_CHUNK, count - first))
+        buffer = np.empty(min(count, VALUES_PER_CHUNK), self.dtype(name))
+        with self.path.open("rb") as file:
+            file.seek(self._start_of(name))
+            for first in range(0, count, VALUES_PER_CHUNK):
+                chunk = buffer[: count - first]
+                file.readinto(chunk.view(np.uint8).data)
+                yield chunk
 
     def check_finite(self) -> None:
         for name in self.shapes:
             if not all(np.isfinite(chunk).all() for chunk in self.chunks(name)):
                 raise self.refusal(f"{name} holds NaN or infinity")
 
-    def _values(self, name: str, first: int, count: int) -> Array:
-        dtype = self.dtype(name)
-        start = self._data_start + self._header[name]["data_offsets"][0] + first * dtype.itemsize
-        return np.fromfile(self.path, dtype, count, offset=start)
+    def _start_of(self, name: str) -> int:
+        return self._data_start + int(self._header[name]["data_offsets"][0])
 
 
-def write(arrays: Mapping[str, Array], path: Path, metadata: dict[str, str] | None = None) -> Path:
-    # Arithmetic turns a 0-d array into a scalar. And `save_file` would hide a full disk's errno.
-    path.write_bytes(save({name: np.asarray(array) for name, array in arrays.items()}, metadata))
-    return path
+def pieces(array: Array) -> list[Array]:
+    """Views of a contiguous array."""
+    flat = array.reshape(-1)
+    return [
+        flat[first : first + VALUES_PER_CHUNK] for first in range(0, len(flat), VALUES_PER_CHUNK)
+    ]
+
+
+def layout_of(arrays: Mapping[str, Array]) -> Layout:
+    return {name: (array.dtype, array.shape) for name, array in arrays.items()}
+
+
+def write(
+    arrays: Mapping[str, Array], path: Path, metadata: dict[str, str] | None = None
+) -> Hashed:
+    return write_chunks(layout_of(arrays), lambda name: pieces(arrays[name]), path, metadata)
+
+
+def write_chunks(
+    layout: Layout,
+    chunks_of: Callable[[str], Iterable[Array]],
+    path: Path,
+    metadata: dict[str, str] | None = None,
+) -> Hashed:
+    """In flat memory, and hashed on the way. The library needs every tensor in memory at once."""
+    names = sorted(layout, key=lambda name: (-layout[name][0].itemsize, name))  # keeps each aligned
+    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    end = 0
+    for name in names:
+        dtype, shape = layout[name]
+        start, end = end, end + dtype.itemsize * math.prod(shape)
+        header[name] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    values = (chunk.view(np.uint8).data for name in names for chunk in chunks_of(name))
+    return write_hashed(path, chain([len(text).to_bytes(8, "little"), text], values))

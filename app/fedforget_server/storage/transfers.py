@@ -1,13 +1,12 @@
 """Streaming files in and out over HTTP."""
 
+import asyncio
 import contextlib
-import hashlib
 import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Annotated, Any, BinaryIO
+from typing import Annotated, Any
 
 from anyio import from_thread
 from fastapi import Depends, Request, Response
@@ -18,6 +17,7 @@ from fedforget_server.backend import BackendDep
 from fedforget_server.limits import BODY_LIMIT
 from fedforget_server.problems import InvalidError, RangeError
 from fedforget_server.storage.blobs import Blob, Workspace
+from fedforget_server.storage.hashed import Hashed, write_hashed
 from fedforget_server.storage.stores import CHUNK
 
 _BINARY = {TENSORS: {"schema": {"type": "string", "format": "binary"}}}
@@ -37,9 +37,7 @@ GIVES_TENSORS: dict[str, Any] = {
 
 
 @dataclass(frozen=True)
-class Upload:
-    path: Path
-    sha256: str
+class Upload(Hashed):
     space: Workspace
 
 
@@ -55,17 +53,16 @@ class Transfer:
         ceiling = self.backend.settings.max_upload_bytes
         setattr(self.request.state, BODY_LIMIT, min(most or ceiling, ceiling))
         with self.backend.blobs.workspace(model_name) as space:
-            path = space.new_file()
-            with path.open("wb") as file:
-                sha256 = self._copy_body(file)
-            if self.request.headers.get("x-content-sha256", sha256).lower() != sha256:
+            file = write_hashed(space.new_file(), self._body())
+            if self.request.headers.get("x-content-sha256", file.sha256).lower() != file.sha256:
                 raise InvalidError(
                     "damaged-upload", "The body does not match X-Content-SHA256. Send it again."
                 )
-            yield Upload(path, sha256, space)
+            yield Upload(file.path, file.sha256, space)
 
-    def _copy_body(self, file: BinaryIO) -> str:
-        stream, digest = self.request.stream(), hashlib.sha256()
+    def _body(self) -> Iterator[bytes]:
+        """The next megabyte arrives while this thread hashes and writes the last."""
+        stream = self.request.stream()
 
         async def next_pieces() -> list[bytes]:
             pieces, size = [], 0
@@ -74,11 +71,14 @@ class Transfer:
                 size += len(piece)
             return pieces
 
-        while pieces := from_thread.run(next_pieces):
-            for piece in pieces:
-                digest.update(piece)
-                file.write(piece)
-        return digest.hexdigest()
+        loop = from_thread.run_sync(asyncio.get_running_loop)
+        arriving = asyncio.run_coroutine_threadsafe(next_pieces(), loop)
+        try:
+            while pieces := arriving.result():
+                arriving = asyncio.run_coroutine_threadsafe(next_pieces(), loop)
+                yield from pieces
+        finally:
+            arriving.cancel()
 
     def send(self, blob: Blob, name: str) -> Response:
         asked, etag = self.request.headers, f'"{blob.sha256}"'

@@ -1,11 +1,15 @@
 """Holding uploaded weights to a model's manifest."""
 
 import math
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from fedforget.protocol.spec import Manifest, TensorSpec, mismatch
+from fedforget_server.problems import InvalidError
+from fedforget_server.storage import tensor_files
+from fedforget_server.storage.hashed import Hashed
 from fedforget_server.storage.tensor_files import Array, Arrays, TensorFile, invalid
 
 HEADER_ALLOWANCE = 2**20
@@ -30,46 +34,77 @@ class WeightsFile:
 
     def check_values(self) -> None:
         self.file.check_finite()
+        self._check_ties_and_types()
+
+    def _check_ties_and_types(self) -> None:
         for spec in filter(self._has, self.manifest):
             twin = self._stored_as[spec.tied_to or spec.name]
-            if twin != spec.name and (self.file.read(twin) != self.file.read(spec.name)).any():
+            if twin != spec.name and not all(
+                map(np.array_equal, self.file.chunks(twin), self.file.chunks(spec.name))
+            ):
+                self.file.check_finite()  # NaN differs from itself, and is the better reason
                 raise self.file.refusal(f"{spec.name} is tied to {twin}, but their values differ")
-            if spec.kind != "counter" and "float" not in self.file.dtype(spec.name).name:
+            if spec.kind != "counter" and self.file.dtype(spec.name).kind in "iub":
                 raise self.file.refusal(f"{spec.name} holds integers, not {spec.dtype} values")
 
     @property
     def is_as_registered(self) -> bool:
         return not self.file.metadata and all(
-            self._has(spec) and self.file.dtype(spec.name).name == spec.dtype
-            for spec in self.manifest
+            self._has(spec) and self.file.dtype(spec.name) == spec.dtype for spec in self.manifest
         )
 
+    def chunks(self, name: str) -> Iterator[Array]:
+        return self.file.chunks(self._stored_as[name])
+
     def for_arithmetic(self) -> Arrays:
-        """Each tensor once: floats in at least single precision, counters in double."""
+        """Each tensor once."""
         return {
-            spec.name: _cast(
-                self.file.read(self._stored_as[spec.name]),
-                "float64" if spec.kind == "counter" or spec.dtype == "float64" else "float32",
-                spec.name,
-            )
+            spec.name: self.file.read(self._stored_as[spec.name]).astype(_working(spec), copy=False)
             for spec in self.manifest
             if spec.tied_to is None
         }
 
+    def write_delta(self, base: "WeightsFile | None", path: Path) -> Hashed:
+        """These values less those of `base`, in float32, each tensor once. It checks them too."""
+        self._check_ties_and_types()
+        specs = {spec.name: spec for spec in self.manifest if spec.tied_to is None}
 
-def as_registered(arrays: Arrays, manifest: Manifest) -> Arrays:
+        def chunks(name: str) -> Iterator[Array]:
+            starts, working = base and base.chunks(name), _working(specs[name])
+            for chunk in self.chunks(name):
+                delta = chunk.astype(working, copy=False)
+                if starts:
+                    delta -= next(starts).astype(working, copy=False)
+                yield _cast(delta, "float32", name)
+
+        layout = {name: (np.dtype("float32"), spec.shape) for name, spec in specs.items()}
+        try:
+            with np.errstate(over="ignore", invalid="ignore"):
+                return tensor_files.write_chunks(layout, chunks, path)
+        except InvalidError:
+            self.file.check_finite()
+            raise
+
+
+def _working(spec: TensorSpec) -> str:
+    """Floats in at least single precision, counters in double."""
+    return "float64" if spec.kind == "counter" or spec.dtype == "float64" else "float32"
+
+
+def write_as_registered(
+    chunks_of: Callable[[str], Iterable[Array]], manifest: Manifest, path: Path
+) -> Hashed:
     """All the model's names, in their registered types."""
-    converted = {}
-    for spec in manifest:
-        array = arrays[spec.tied_to or spec.name]
-        rounded = np.rint(array) if spec.kind == "counter" else array
-        converted[spec.name] = _cast(rounded, spec.dtype, spec.name)
-    return converted
+    specs = {spec.name: spec for spec in manifest}
 
+    def chunks(name: str) -> Iterator[Array]:
+        spec = specs[name]
+        for chunk in chunks_of(spec.tied_to or name):
+            is_rounded = spec.kind == "counter" and chunk.dtype.kind not in "iub"
+            yield _cast(np.rint(chunk) if is_rounded else chunk, spec.dtype, name)
 
-def difference(weights: Arrays, base: Arrays) -> Arrays:
-    with np.errstate(over="ignore"):
-        return {name: _cast(weights[name] - base[name], "float32", name) for name in base}
+    layout = {name: (np.dtype(spec.dtype), spec.shape) for name, spec in specs.items()}
+    return tensor_files.write_chunks(layout, chunks, path)
 
 
 def _cast(array: Array, dtype: str, name: str) -> Array:

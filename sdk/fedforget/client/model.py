@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from fedforget.checkpoints.reading import WeightsLike
+
+UPLOADS_AT_ONCE = 3
 
 
 def _as_plain(value: Any) -> Any:
@@ -78,14 +81,20 @@ class Model:
         slot = {"base": base or self.head, "run": run or self.run}
         taking_part = {str(name): update for name, update in updates.items() if update[1] != 0}
         path, kind = self._path("rounds", number), "delta" if deltas else "weights"
+
+        def upload(name: str) -> None:
+            weights, examples = taking_part[name]
+            content, where = self._encode(weights, are_deltas=deltas), path_of("updates", name)
+            self._transport.upload(
+                "PUT", path + where, content, examples=float(examples), kind=kind, **slot
+            )
+
         try:
-            with progress_bar(f"Recording round {number}", len(taking_part)) as show:
-                for done, (name, (weights, examples)) in enumerate(taking_part.items(), 1):
-                    where = path + path_of("updates", name)
-                    content = self._encode(weights, are_deltas=deltas)
-                    self._transport.upload(
-                        "PUT", where, content, examples=float(examples), kind=kind, **slot
-                    )
+            with (
+                progress_bar(f"Recording round {number}", len(taking_part)) as show,
+                ThreadPoolExecutor(UPLOADS_AT_ONCE) as pool,
+            ):
+                for done, _ in enumerate(pool.map(upload, taking_part), 1):
                     show(done)
             if result is not None:
                 self._transport.upload("PUT", f"{path}/result", self._encode(result), **slot)

@@ -29,7 +29,7 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     """In hardware: where it is emulated, it is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
+    return bool(torch.cpu._is_avx512_bf16_supported())
 
 
 def allowed_architectures() -> list[str]:
@@ -91,6 +91,8 @@ class Network:
         spec: ModelSpec,
         device: torch.device | None = None,
         allowed: Collection[str] = (),
+        *,
+        accelerate: bool = True,
     ) -> None:
         self.spec = spec
         self.device = device or best_device()
@@ -98,7 +100,8 @@ class Network:
         self.most_at_once = MOST_AT_ONCE  # records in one pass; lowered when memory runs out
         self.parameter_names = parameter_names(spec.manifest)
         # Only images: they lose nothing at 8 bits, where a table's raw columns would.
-        self.trains_in_bfloat16 = len(spec.input_shape) == 3 and has_fast_bfloat16(self.device)
+        self.is_accelerated = accelerate and len(spec.input_shape) == 3
+        self.trains_in_bfloat16 = self.is_accelerated and has_fast_bfloat16(self.device)
         self._allowed = allowed
         self.module = self._build().float().to(self.device)
         shapes = {name: tensor.shape for name, tensor in self.module.state_dict().items()}
@@ -106,7 +109,7 @@ class Network:
             raise FedforgetError(
                 f'Architecture "{spec.architecture}" does not build the registered model: {fault}.'
             )
-        if spec.architecture in architectures.BUILT_IN:
+        if self.is_accelerated and ":" not in spec.architecture:
             # Faster, but it breaks the `.view` calls that are common in operators' own code.
             self.module.to(memory_format=torch.channels_last)
 
@@ -115,6 +118,13 @@ class Network:
         return architectures.build(
             spec.architecture, spec.input_shape, spec.num_classes, self._allowed
         )
+
+    def near(self, inputs: Tensor) -> Tensor:
+        """On the GPU, if that leaves most of its memory free: no batch then needs a copy."""
+        if self.device.type != "cuda":
+            return inputs
+        free, total = torch.cuda.mem_get_info(self.device)
+        return inputs.to(self.device) if free - inputs.nbytes > 0.7 * total else inputs
 
     def fresh_weights(self, seed: int) -> Weights:
         """A random initialisation, even from a factory that loads trained weights."""
