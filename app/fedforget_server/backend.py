@@ -1,7 +1,10 @@
 """The parts that hold state, as the settings choose them."""
 
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from celery import Celery
 from fastapi import Depends, Request
@@ -13,6 +16,8 @@ from fedforget_server.storage.blobs import Blobs
 from fedforget_server.storage.stores import FolderStore, S3Store, Store
 
 DATABASE_FILE = "fedforget.db"
+
+Value = TypeVar("Value")
 
 
 class Backend:
@@ -34,6 +39,12 @@ class Backend:
         self.rate_limit = RateLimit(settings.max_requests_per_second)
         self.read, self.write = self.database.read, self.database.write
         self.signals = self.database.signals
+        # Threads beyond those that wait on a network only fight over the interpreter.
+        self._lookups = ThreadPoolExecutor(1 if self.database.is_sqlite else 4, "lookup")
+
+    async def look_up(self, read: Callable[[], Value]) -> Value:
+        """For the brief reads that every call and every poll makes."""
+        return await asyncio.get_running_loop().run_in_executor(self._lookups, read)
 
     @cached_property
     def celery(self) -> Celery:
@@ -48,11 +59,8 @@ class Backend:
             worker_prefetch_multiplier=1,
             worker_enable_remote_control=False,
             broker_connection_max_retries=None,
-            broker_transport_options=(
-                {"socket_connect_timeout": 2, "max_retries": 0}
-                if broker
-                else {"polling_interval": 0.01}
-            ),
+            broker_transport=None if broker else "fedforget_server.jobs.memory_broker:Transport",
+            broker_transport_options={"socket_connect_timeout": 2, "max_retries": 0},
         )
         return app
 

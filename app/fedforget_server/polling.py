@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Annotated, TypeVar
 
 from fastapi import Query
-from fastapi.concurrency import run_in_threadpool
 
-from fedforget_server.signals import LOOK_ANYWAY_AFTER, Signals
+from fedforget_server.backend import Backend
+from fedforget_server.signals import LOOK_ANYWAY_AFTER
 
 Value = TypeVar("Value")
 
@@ -16,18 +16,18 @@ Wait = Annotated[float, Query(ge=0, le=60, description="Seconds to wait for it."
 
 
 async def poll(
-    signals: Signals,
+    backend: Backend,
     topic: str,
     look: Callable[[], Value],
     is_ready: Callable[[Value], bool],
     wait: float,
 ) -> Value:
     if not wait:
-        return await run_in_threadpool(look)
+        return await backend.look_up(look)
     loop, changed = asyncio.get_running_loop(), asyncio.Event()
     deadline = loop.time() + wait
-    with signals.listening(topic, lambda: loop.call_soon_threadsafe(changed.set)):
-        while not is_ready(value := await run_in_threadpool(look)):
+    with backend.signals.listening(topic, lambda: loop.call_soon_threadsafe(changed.set)):
+        while not is_ready(value := await backend.look_up(look)):
             if (left := deadline - loop.time()) <= 0:
                 break
             with contextlib.suppress(TimeoutError):

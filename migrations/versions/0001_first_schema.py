@@ -34,6 +34,8 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("seq"),
     )
     op.create_index("ix_events_action_seq", "events", ["action", "seq"])
+    op.create_index("ix_events_actor_action_seq", "events", ["actor", "action", "seq"])
+    op.create_index("ix_events_model_action_seq", "events", ["model", "action", "seq"])
     op.create_index("ix_events_actor_seq", "events", ["actor", "seq"])
     op.create_index("ix_events_model_seq", "events", ["model", "seq"])
     op.create_index("ix_events_request_seq", "events", ["request", "seq"])

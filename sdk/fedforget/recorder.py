@@ -10,9 +10,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from safetensors.torch import save_file
+
 from fedforget.checkpoints.reading import WeightsLike
 from fedforget.client.model import Model
-from fedforget.client.tensors import encode_weights
+from fedforget.client.tensors import plain_weights
 from fedforget.errors import FedforgetError, ServiceError, UnreachableError
 from fedforget.ml.weights import Weights
 from fedforget.protocol.api.models import ModelOut
@@ -69,14 +71,14 @@ class Recorder:
         manifest, writing = self.model.info.spec.manifest, self._spool / "writing"
         shutil.rmtree(writing, ignore_errors=True)
         writing.mkdir()
-        distinct = set()
-        for index, (weights, _) in enumerate(updates.values()):
-            content = encode_weights(weights, manifest)
-            distinct.add(hash(content))
-            (writing / f"{index}.safetensors").write_bytes(content)
-        (writing / "result.safetensors").write_bytes(encode_weights(result, manifest))
         # Under secure aggregation every reply is the same sum, and says nothing of its sender.
-        is_masked = len(updates) > 1 and len(distinct) == 1
+        is_masked, first = len(updates) > 1, None
+        for index, (source, _) in enumerate(updates.values()):
+            weights = plain_weights(source, manifest)
+            first = first or weights
+            is_masked = is_masked and (weights is first or _are_equal(weights, first))
+            save_file(weights, writing / f"{index}.safetensors")
+        save_file(plain_weights(result, manifest), writing / "result.safetensors")
         examples = {} if is_masked else {name: count for name, (_, count) in updates.items()}
         entry = {"run": run, "number": number, "base": self._base, "examples": examples}
         (writing / "round.json").write_text(json.dumps(entry))
@@ -148,6 +150,10 @@ class Recorder:
             if error.code not in OVERTAKEN:
                 raise
             return ""
+
+
+def _are_equal(one: Weights, other: Weights) -> bool:
+    return one.keys() == other.keys() and all(one[name].equal(other[name]) for name in one)
 
 
 def _will_pass(error: FedforgetError) -> bool:

@@ -7,6 +7,7 @@ from sqlalchemy import text
 from sqlalchemy.exc import DBAPIError
 
 from fedforget.evidence.verification import verify_file
+from fedforget_server.audit import log
 from tests.support.federation import Tiny
 
 
@@ -75,3 +76,18 @@ def test_the_log_and_the_report_hold_no_name_id_or_free_text(server, tiny, tmp_p
     assert list(csv.DictReader(exports[1].read_text().splitlines()))[-1]["action"] == "log.exported"
     [promoted] = server.service.audit_log(request=request.id, action="request.promoted")
     assert promoted.note == "the board agreed"
+
+
+def test_times_never_go_back_so_a_span_misses_nothing(server, tiny, monkeypatch):
+    since = datetime.now(UTC)
+    tiny.train("a")
+    monkeypatch.setattr(log, "now", lambda: since - timedelta(minutes=1))
+    with server.backend.write() as db:
+        log.record(db, "a-slow-clock", "checkpoint.downloaded", model=tiny.name)
+
+    events = list(server.service.audit_log(model=tiny.name, since=since))
+
+    assert events[-1].actor == "a-slow-clock"
+    assert [event.time for event in events] == sorted(event.time for event in events)
+    assert not list(server.service.audit_log(since=since + timedelta(days=1)))
+    assert not list(server.service.audit_log(until=since - timedelta(days=1)))

@@ -3,8 +3,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from sqlalchemy import text
 
 from fedforget.ml.weights import weighted_average
+from fedforget_server.checkpoints.service import get_checkpoint
+from fedforget_server.rounds import history
 from tests.support.checks import read_sums, refused, stored_keys
 from tests.support.federation import Tiny
 
@@ -27,6 +30,16 @@ def test_folded_sums_match_a_direct_pass_over_the_deltas(server, tiny):
         arrays, count = folded[owner]
         assert count == len(steps)
         np.testing.assert_allclose(arrays["1.weight"], sum(steps), atol=1e-7)
+
+
+def test_sums_are_read_in_one_order_wherever_postgres_has_put_their_rows(real):
+    tiny = Tiny(real.service)
+    tiny.train("a", "b", "c")
+    tiny.train("a")  # its row is now last in the table
+    with real.backend.read() as db:
+        db.execute(text("SET LOCAL enable_indexscan = off"))
+        stretch_id = get_checkpoint(db, tiny.model.head).stretch_id
+        assert list(history.client_sums(db, stretch_id)) == ["a", "b", "c"]
 
 
 def test_the_default_result_is_the_weighted_average(tiny):

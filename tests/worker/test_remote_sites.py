@@ -78,6 +78,15 @@ def test_remote_sites_give_what_hosted_ones_do_and_send_no_record(
     assert_nothing_private_was_sent(twins.tap, federation)
 
 
+def test_the_default_method_gives_the_same_weights_at_remote_sites(embedded, twins, federation):
+    requests = [model.forget(clients=["oslo"]).wait() for model in (twins.hosted, twins.remote)]
+
+    assert len({embedded.service.checkpoint(r.info.checkpoint_id).sha256 for r in requests}) == 1
+    assert requests[1].report()["steps"][0]["step"] == "lockstep retraining"
+    assert requests[1].verdict == "passed"
+    assert_nothing_private_was_sent(twins.tap, federation)
+
+
 def assert_nothing_private_was_sent(tap, federation):
     sent = b"".join(map(bytes, tap.sent))
     assert b"/tensors" in sent  # the tap does see the uploads

@@ -10,6 +10,7 @@ from fedforget.ml.network import Network, allowed_architectures
 from fedforget.ml.records import Records
 from fedforget.ml.sites.base import Site
 from fedforget.ml.sites.local import LocalSite
+from fedforget.ml.weights import Weights
 from fedforget.protocol.parameters import Parameters
 from fedforget.protocol.scope import hash_record_id
 from fedforget_server.checkpoints.service import file_of
@@ -41,7 +42,7 @@ def build_network(files: JobFiles) -> tuple[Network, bool]:
 
 
 def build_jobs(
-    files: JobFiles, network: Network, parameters: Parameters, progress: Progress
+    files: JobFiles, network: Network, original: Weights, parameters: Parameters, progress: Progress
 ) -> tuple[Job, Records | None]:
     """The job as a method sees it, and the part of the hold-out that only the audit sees."""
     plan = files.plan
@@ -59,7 +60,7 @@ def build_jobs(
     has_history = plan.forget.is_whole_clients and plan.sums.keys() == plan.forget.clients
     job = Job(
         federation,
-        files.weights(file_of(plan.start)),
+        original,
         tuning,
         seed=parameters.seed,
         follows_an_erasure=plan.start.kind == "unlearned",

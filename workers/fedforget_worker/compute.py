@@ -72,6 +72,7 @@ def _serve(settings: Settings, pipe: Connection) -> None:
         signal.signal(stop_signal, signal.SIG_IGN)
     threading.Thread(target=_exit_with_the_parent, daemon=True).start()
     logs.configure()
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then faults in fewer, larger pages
     from fedforget_worker import execution
 
     execution.warm_up()

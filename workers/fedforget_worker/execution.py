@@ -1,6 +1,7 @@
 """One job, from its lease to its published result."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import torch
@@ -87,11 +88,13 @@ def _run(backend: Backend, lease: Lease) -> None:
 def _compute(
     files: JobFiles, request_id: str, parameters: Parameters, memory_failures: int
 ) -> publishing.Result:
-    network, is_verified = assembly.build_network(files)
+    with ThreadPoolExecutor(1) as pool:
+        original = pool.submit(files.weights, file_of(files.plan.start))
+        network, is_verified = assembly.build_network(files)
     if memory_failures:
         network.most_at_once = max(2, network.spec.training.batch_size >> memory_failures)
     job, audit_holdout = assembly.build_jobs(
-        files, network, parameters, Progress(files.backend, files.lease)
+        files, network, original.result(), parameters, Progress(files.backend, files.lease)
     )
     assembly.check_ids_exist(files, job.federation, request_id)
     probes, manifest = assembly.load_probes(files), files.plan.model.spec.manifest
@@ -118,10 +121,11 @@ def _compute(
         findings = _doubting_earlier_erasures(findings)
     cost = whole.read()
     job.report("publishing", 0)
-    fingerprint = network.fingerprint(weights)
-    passes = cost.flops / max(TRAINING_PASSES * network.forward_flops, 1)
+    with ThreadPoolExecutor(1) as pool:
+        staged, fingerprint = pool.submit(files.stage, weights), network.fingerprint(weights)
+    passes = cost.flops and cost.flops / max(TRAINING_PASSES * network.forward_flops, 1)
     return publishing.Result(
-        blob=files.stage(weights),
+        blob=staged.result(),
         exact=outcome.exact,
         findings=findings,
         account=write_account(files.plan, job, outcome, findings, cost, audit_cost),

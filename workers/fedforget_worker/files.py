@@ -1,26 +1,34 @@
 """Between stored objects and torch."""
 
+import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from sqlalchemy import select
 from torch import Tensor
 
-from fedforget.evidence.digests import file_sha256, json_sha256
+from fedforget.evidence.digests import json_sha256
 from fedforget.ml.job import History, ShelfKind
 from fedforget.ml.records import Records
-from fedforget.ml.weights import Weights, for_computing, for_saving
+from fedforget.ml.weights import Weights, for_computing
 from fedforget.protocol.spec import parameter_names
 from fedforget_server.backend import Backend
 from fedforget_server.datasets.files import RecordsFile
 from fedforget_server.jobs.lifecycle import Lease
 from fedforget_server.jobs.tables import Artifact
 from fedforget_server.requests.planning import Plan
+from fedforget_server.rounds import sums
+from fedforget_server.storage import tensor_files
 from fedforget_server.storage.blobs import Blob, Workspace, discard, keep
-from fedforget_server.storage.hashed import Hashed
+
+
+def _as_array(tensor: Tensor) -> tensor_files.Array:
+    """By way of its bytes, since torch gives NumPy no bfloat16."""
+    values = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+    return values.view(str(tensor.dtype).removeprefix("torch.")).reshape(tensor.shape)
 
 
 @dataclass(frozen=True)
@@ -45,25 +53,30 @@ class JobFiles:
             return Records.of(place(tensors["inputs"]), tensors["labels"]), RecordsFile(path).ids
 
     def history(self) -> History:
-        stretch, sums = self.plan.stretch, list(self.plan.sums.values())
+        stretch, rows = self.plan.stretch, list(self.plan.sums.values())
         assert stretch
         assert stretch.totals
-        leavers = self._absolute_sum(sums[0].blob)
-        for row in sums[1:]:
-            leavers += self._absolute_sum(row.blob)
-        everyone = self._absolute_sum(stretch.totals)
-        return History(everyone, stretch.updates, leavers, sum(row.rounds for row in sums))
+        with ThreadPoolExecutor(2) as pool:  # most of the time goes on hashes
+            everyone, leavers = pool.map(
+                self._total, [[stretch.totals], [row.blob for row in rows]]
+            )
+        return History(everyone, stretch.updates, leavers, sum(row.rounds for row in rows))
 
-    def _absolute_sum(self, blob: Blob) -> Tensor:
-        names = parameter_names(self.plan.model.spec.manifest)
-        with self.space.open(blob, check_hash=True) as path, safe_open(path, "pt") as file:
-            parts = [file.get_tensor(name).reshape(-1) for name in names]
-            return torch.cat(parts).to(self.device)
+    def _total(self, blobs: list[Blob]) -> Tensor:
+        manifest = self.plan.model.spec.manifest
+        sizes = {spec.name: math.prod(spec.shape) for spec in manifest}
+        sizes = {name: sizes[name] for name in parameter_names(manifest)}
+        total = torch.zeros(sum(sizes.values()))
+        views = (part.numpy() for part in total.split(list(sizes.values())))
+        by_name = dict(zip(sizes, views, strict=True))
+        for blob in blobs:
+            with self.space.open(blob, check_hash=True) as path:
+                sums.add_file(tensor_files.TensorFile(path), by_name)
+        return total.to(self.device)
 
     def stage(self, weights: Weights) -> Blob:
-        path = self.space.new_file()
-        save_file(for_saving(weights), path)
-        return self.space.stage(Hashed(path, file_sha256(path)))
+        arrays = {name: _as_array(tensor) for name, tensor in weights.items()}
+        return self.space.stage(tensor_files.write(arrays, self.space.new_file()))
 
     def load(self, kind: ShelfKind, name: str) -> Weights | None:
         with self.backend.read() as db:

@@ -6,9 +6,11 @@ from typing import Annotated
 
 from fastapi import Depends
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from sqlalchemy import bindparam
 
 from fedforget.protocol.api.access import Role
 from fedforget_server.access import service
+from fedforget_server.access.tables import Token
 from fedforget_server.backend import Backend, BackendDep
 from fedforget_server.problems import ForbiddenError, UnauthorizedError
 
@@ -27,12 +29,20 @@ class Caller:
             raise ForbiddenError("other-model", "This token is not valid for that model.")
 
 
+# Built once: building a statement takes longer than running it, and every call runs this one.
+_LIVE_TOKEN = (
+    service.live_tokens()
+    .where(Token.secret_sha256 == bindparam("digest"))
+    .with_only_columns(Token.id, Token.role, Token.models, Token.client)
+)
+
+
 def identify(backend: Backend, secret: str) -> Caller:
     digest, admin = service.digest(secret), backend.settings.admin_token
     if admin and secrets.compare_digest(digest, service.digest(admin.get_secret_value())):
         return Caller("admin", "admin")
     with backend.read() as db:
-        token = db.scalar(service.live_tokens().filter_by(secret_sha256=digest))
+        token = db.connection().execute(_LIVE_TOKEN, {"digest": digest}).first()
     if token is None:
         raise UnauthorizedError(
             "unauthorized",
@@ -46,8 +56,9 @@ class Allow:
     def __init__(self, *roles: Role) -> None:
         self.roles = roles
 
-    def __call__(self, backend: BackendDep, credentials: Credentials) -> Caller:
-        return self.admit(backend, credentials.credentials if credentials else "")
+    async def __call__(self, backend: BackendDep, credentials: Credentials) -> Caller:
+        secret = credentials.credentials if credentials else ""
+        return await backend.look_up(lambda: self.admit(backend, secret))
 
     def admit(self, backend: Backend, secret: str) -> Caller:
         caller = identify(backend, secret)

@@ -4,13 +4,13 @@ import hashlib
 import secrets
 from datetime import timedelta
 
-from sqlalchemy import Select, select
+from sqlalchemy import Select, bindparam, select
 from sqlalchemy.orm import Session
 
 from fedforget.protocol.api.access import NewToken, TokenIn
 from fedforget_server.access.tables import Token
 from fedforget_server.audit import log
-from fedforget_server.database import new_id, now
+from fedforget_server.database import UtcDateTime, new_id, now
 from fedforget_server.problems import NotFoundError
 
 
@@ -19,7 +19,8 @@ def digest(secret: str) -> str:
 
 
 def live_tokens() -> Select[Token]:
-    return select(Token).where(~Token.revoked, Token.expires_at > now())
+    each_time = bindparam("now", callable_=now, type_=UtcDateTime)
+    return select(Token).where(~Token.revoked, Token.expires_at > each_time)
 
 
 def issue(db: Session, body: TokenIn, actor: str, pseudonyms: list[str]) -> NewToken:

@@ -1,4 +1,4 @@
-"""Appending to the log, and searching it."""
+"""Appending to the log."""
 
 import secrets
 from collections.abc import Iterable
@@ -14,6 +14,7 @@ from fedforget_server.audit.tables import Event, EventClient, EventNote
 from fedforget_server.database import now
 
 SERVICE = "service"  # the actor, when no caller is
+_LAST = select(Event.seq, Event.hash, Event.time).order_by(Event.seq.desc()).limit(1)
 
 
 def timestamp(moment: datetime) -> str:
@@ -22,7 +23,7 @@ def timestamp(moment: datetime) -> str:
 
 
 def head(db: Session) -> tuple[int, str]:
-    last = db.execute(select(Event.seq, Event.hash).order_by(Event.seq.desc()).limit(1)).first()
+    last = db.execute(_LAST).first()
     return (last.seq, last.hash) if last else (0, chain.GENESIS)
 
 
@@ -42,14 +43,14 @@ def record(
     The log outlives a purge. `clients` are pseudonyms, and `details` hold only ids, hashes and
     numbers. Anything that a user wrote goes in `note`.
     """
-    last_seq, last_hash = head(db)
+    last_seq, last_hash, last_time = db.execute(_LAST).first() or (0, chain.GENESIS, "")
     seq, salt = last_seq + 1, secrets.token_hex(16)
     if note is not None:
         details["note_commitment"] = commitment(note, salt)
     pseudonyms = sorted(set(clients))
     event = {
         "seq": seq,
-        "time": timestamp(now()),
+        "time": max(timestamp(now()), last_time),  # in order, though replicas' clocks differ
         "actor": actor,
         "action": action,
         "model": model,

@@ -2,15 +2,13 @@ from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, Response
 from fastapi.responses import StreamingResponse
-from sqlalchemy import Select, select
 
 from fedforget.protocol.api.common import Page
 from fedforget.protocol.api.log import EventWithNote, LogFilters
-from fedforget_server.access.callers import Admin, Caller, Reader
-from fedforget_server.audit import export, keys, log
-from fedforget_server.audit.tables import Event, EventClient, EventNote
+from fedforget_server.access.callers import Admin, Reader
+from fedforget_server.audit import export, keys, log, search
+from fedforget_server.audit.tables import Event, EventNote
 from fedforget_server.backend import BackendDep
-from fedforget_server.models.tables import Client
 from fedforget_server.paging import PagingDep
 from fedforget_server.problems import ForbiddenError
 
@@ -21,11 +19,6 @@ class Pem(Response):
     media_type = "application/x-pem-file"
 
 
-def _visible_to(caller: Caller) -> Select[Any]:
-    query = select(Event)
-    return query if caller.models is None else query.where(Event.model.in_(caller.models))
-
-
 @router.get("/audit-log")
 def list_events(
     caller: Reader,
@@ -34,22 +27,16 @@ def list_events(
     filters: Annotated[LogFilters, Depends()],
 ) -> Page[EventWithNote]:
     """Oldest first. `since` and `until` are inclusive; `client` is a name or a pseudonym."""
-    exact = filters.model_dump(include={"model", "request", "actor", "action"}, exclude_none=True)
-    query, client = _visible_to(caller).filter_by(**exact), filters.client
-    if filters.since:
-        query = query.where(Event.time >= log.timestamp(filters.since))
-    if filters.until:
-        query = query.where(Event.time <= log.timestamp(filters.until))
     with backend.read() as db:
-        if client:
-            pseudonyms = [client, *db.scalars(select(Client.pseudonym).filter_by(name=client))]
-            query = query.join(EventClient).where(EventClient.pseudonym.in_(pseudonyms))
+        query, position = search.matching(db, filters)
+        if caller.models is not None:
+            query = query.where(Event.model.in_(caller.models))
 
         def with_note(event: Event) -> EventWithNote:
             note = db.get(EventNote, event.seq) if "note_commitment" in event.details else None
             return EventWithNote.model_validate({**vars(event), "note": note and note.text})
 
-        return paging.page(db, query, Event.seq, with_note)
+        return paging.page(db, query, position, with_note)
 
 
 @router.get(

@@ -6,14 +6,14 @@ from sqlalchemy.orm import Mapped, mapped_column
 
 from fedforget_server.database import Table, now
 
-FILTERS = ("model", "request", "actor", "action", "time")
+FILTERS = ("model", "request", "actor", "action", "time", "model action", "actor action")
 
 
 class Event(Table):
     """Append-only: the database refuses to update or delete these rows."""
 
     __tablename__ = "events"
-    __table_args__ = tuple(Index(None, column, "seq") for column in FILTERS)
+    __table_args__ = tuple(Index(None, *columns.split(), "seq") for columns in FILTERS)
 
     seq: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
     time: Mapped[str]

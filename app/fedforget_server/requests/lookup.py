@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sqlalchemy import Select, select
+from sqlalchemy import Select, bindparam, select
 from sqlalchemy.orm import Session
 
 from fedforget.protocol.api.requests import Progress, UnlearnRequestOut
@@ -14,9 +14,13 @@ from fedforget_server.models.tables import Model
 from fedforget_server.problems import ConflictError, NotFoundError
 from fedforget_server.requests.tables import UnlearnRequest
 
+_BY_ID = select(UnlearnRequest).where(
+    UnlearnRequest.id == bindparam("id")
+)  # once: every poll runs it
+
 
 def get_request(db: Session, request_id: str, caller: Caller | None = None) -> UnlearnRequest:
-    request = db.scalar(select(UnlearnRequest).filter_by(id=request_id))
+    request = db.scalar(_BY_ID, {"id": request_id})
     if request is None:
         raise NotFoundError("unknown-request", f'There is no unlearn request "{request_id}".')
     if caller:

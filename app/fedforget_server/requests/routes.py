@@ -97,7 +97,7 @@ async def get_unlearn_request(
 ) -> UnlearnRequestOut:
     """With `wait`, the answer comes as soon as the job has ended."""
     look = partial(show, backend, request_id, caller)
-    return await poll(backend.signals, request_id, look, lambda seen: seen.state in FINISHED, wait)
+    return await poll(backend, request_id, look, lambda seen: seen.state in FINISHED, wait)
 
 
 @router.get("/{request_id}/checkpoint", **GIVES_TENSORS)

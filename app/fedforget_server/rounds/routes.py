@@ -45,7 +45,8 @@ def upload_update(
     kind: Annotated[UpdateKind, Query(description="`delta`: already less the base.")] = "weights",
 ) -> UpdateOut:
     """Stage a client's trained weights. With no examples, the client is left out of the round."""
-    with transfer.receive(slot.model.name, largest_upload(slot.model.spec.manifest)) as upload:
+    most = largest_upload(slot.model.spec.manifest)
+    with transfer.receive(slot.model.name, most, to_keep=False) as upload:
         update = staging.stage(backend, slot, client, examples, upload if examples else None, kind)
     return UpdateOut.model_validate(update)
 

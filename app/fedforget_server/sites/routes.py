@@ -100,7 +100,7 @@ def _next_work(backend: Backend, site: ThisSite) -> Work | None:
 async def get_work(site: SiteDep, backend: BackendDep, wait: Wait = 0) -> Work | None:
     """The oldest order that has no reply yet, or null."""
     look, topic = partial(_next_work, backend, site), service.work_topic(site.model, site.client)
-    return await poll(backend.signals, topic, look, lambda work: work is not None, wait)
+    return await poll(backend, topic, look, lambda work: work is not None, wait)
 
 
 @router.get("/work/{work_id}/inputs/{name}", **GIVES_TENSORS)

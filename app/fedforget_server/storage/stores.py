@@ -12,6 +12,7 @@ from minio.error import S3Error
 from fedforget.errors import FedforgetError
 
 CHUNK = 2**20
+MOST_PARTS = 10_000  # in an S3 upload
 
 
 class Store(Protocol):
@@ -90,8 +91,9 @@ class S3Store:
                     raise
 
     def put(self, key: str, file: Path) -> None:
+        part_size = max(8 * CHUNK, file.stat().st_size // MOST_PARTS + 1)
         self.client.fput_object(
-            bucket_name=self.bucket, object_name=key, file_path=str(file), part_size=16 * CHUNK
+            bucket_name=self.bucket, object_name=key, file_path=str(file), part_size=part_size
         )
 
     def read(self, key: str, start: int, length: int) -> Iterator[bytes]:

@@ -18,7 +18,7 @@ from fedforget_server.limits import BODY_LIMIT
 from fedforget_server.problems import InvalidError, RangeError
 from fedforget_server.storage.blobs import Blob, Workspace
 from fedforget_server.storage.hashed import Hashed, write_hashed
-from fedforget_server.storage.stores import CHUNK
+from fedforget_server.storage.stores import CHUNK, FolderStore
 
 _BINARY = {TENSORS: {"schema": {"type": "string", "format": "binary"}}}
 TAKES_TENSORS: dict[str, Any] = {
@@ -49,11 +49,15 @@ class Transfer:
     backend: BackendDep
 
     @contextlib.contextmanager
-    def receive(self, model_name: str, most: int | None = None) -> Iterator[Upload]:
+    def receive(
+        self, model_name: str, most: int | None = None, *, to_keep: bool = True
+    ) -> Iterator[Upload]:
+        """`to_keep` says that the file itself is likely to be stored, not something made of it."""
+        sync = to_keep and isinstance(self.backend.store, FolderStore)
         ceiling = self.backend.settings.max_upload_bytes
         setattr(self.request.state, BODY_LIMIT, min(most or ceiling, ceiling))
         with self.backend.blobs.workspace(model_name) as space:
-            file = write_hashed(space.new_file(), self._body())
+            file = write_hashed(space.new_file(), self._body(), sync=sync)
             if self.request.headers.get("x-content-sha256", file.sha256).lower() != file.sha256:
                 raise InvalidError(
                     "damaged-upload", "The body does not match X-Content-SHA256. Send it again."

@@ -17,7 +17,7 @@ from fedforget.checkpoints.reading import WeightsLike, read_weights
 from fedforget.errors import FedforgetError
 from fedforget.ml import architectures
 from fedforget.ml.network import fingerprint_input, logits_of
-from fedforget.ml.weights import for_saving, manifest_of
+from fedforget.ml.weights import Weights, for_saving, manifest_of
 from fedforget.protocol.spec import Manifest, mismatch
 
 
@@ -73,12 +73,16 @@ def module_with(
 
 
 def encode_weights(source: WeightsLike, manifest: Manifest, *, are_deltas: bool = False) -> bytes:
+    return save(plain_weights(source, manifest, are_deltas=are_deltas))
+
+
+def plain_weights(source: WeightsLike, manifest: Manifest, *, are_deltas: bool = False) -> Weights:
     weights = read_weights(source, [spec.name for spec in manifest])
     if are_deltas:  # a tensor that did not change may be left out
         changed = {spec.tied_to or spec.name for spec in manifest if spec.name in weights}
         unchanged = (spec for spec in manifest if (spec.tied_to or spec.name) not in changed)
         weights |= {spec.name: torch.zeros(spec.shape) for spec in unchanged}
-    return save(for_saving(weights))
+    return for_saving(weights)
 
 
 def encode_records(inputs: Any, labels: Any, ids: Iterable[str | int] | None) -> bytes:

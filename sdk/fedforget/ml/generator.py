@@ -20,6 +20,13 @@ TV_ATTENUATION = 0.05  # η
 DIVERSITY_WEIGHT = 0.5
 
 
+class PlanarGroupNorm(nn.GroupNorm):
+    """With so few channels, torch's channels-last kernel is slower than copying out of it."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input.contiguous())
+
+
 class Generator(nn.Module):
     """Images grow through decoder blocks (Eq. 2). Any other input is made as a vector."""
 
@@ -46,7 +53,7 @@ class Generator(nn.Module):
             layers += [
                 nn.Upsample((math.ceil(height / shrink), math.ceil(width / shrink))),
                 nn.Conv2d(inputs, outputs, 3, padding=1),
-                nn.GroupNorm(4, outputs) if norm == "group" else nn.BatchNorm2d(outputs),
+                PlanarGroupNorm(4, outputs) if norm == "group" else nn.BatchNorm2d(outputs),
                 nn.LeakyReLU(0.2),
             ]
         return nn.Sequential(*layers, nn.Conv2d(WIDTHS[-1], channels, 3, padding=1))
@@ -107,13 +114,16 @@ def train_generator(
         generator = Generator(spec.input_shape, spec.num_classes, norm).to(device)
         for buffer, values in zip((generator.mean, generator.deviation), scale, strict=True):
             buffer.copy_(torch.tensor(values).view_as(buffer))
+        if network.is_accelerated:
+            generator.to(memory_format=torch.channels_last)
         trained = list(generator.parameters())
-        optimizer = torch.optim.Adam(trained, LEARNING_RATE, foreach=True)
+        optimizer = torch.optim.Adam(trained, LEARNING_RATE, fused=True)
         tv_weight = None
         for _ in range(steps):
             labels = torch.randint(spec.num_classes, (pairs,), device=device).repeat(2)
             latent = torch.randn(2 * pairs, LATENT, device=device)
-            samples = generator(latent, labels)
+            with network.training_precision():
+                samples = generator(latent, labels).float()
             fit = nn.functional.cross_entropy(network.forward(generator.as_inputs(samples)), labels)
             loss = fit + DIVERSITY_WEIGHT * sameness(samples, latent)
             if generator.is_image and min(spec.input_shape[1:]) > 1:

@@ -1,5 +1,6 @@
 """State dicts: describing, saving and doing arithmetic on them."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
@@ -92,4 +93,5 @@ def weighted_average(updates: Iterable[tuple[Mapping[str, Tensor], int]]) -> Wei
 
 
 def is_finite(weights: Mapping[str, Tensor]) -> bool:
-    return all(bool(tensor.isfinite().all()) for tensor in weights.values())
+    extremes = (tensor.aminmax() for tensor in weights.values() if tensor.numel())  # NaN spreads
+    return all(math.isfinite(end) for ends in extremes for end in ends)

@@ -4,6 +4,7 @@ import bisect
 import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -44,7 +45,8 @@ def conda(job: Job, parameters: CondaParameters) -> Outcome:
         raise FedforgetError("ConDa needs the recorded history of the clients to forget.")
     job.report("dampening", 0)
     names = job.network.parameter_names
-    vector, ratio = flatten(job.original, names), contribution_ratio(job.history())
+    ratio = contribution_ratio(job.history())
+    vector = flatten(job.original, names)
 
     def dampened(alpha: float) -> Weights:
         edited = dampen(vector, ratio, alpha, parameters.dampening, parameters.upper_bound)
@@ -57,10 +59,11 @@ def conda(job: Job, parameters: CondaParameters) -> Outcome:
         why = "the largest that keeps accuracy on the hold-out"
     else:
         shares = tuple(share for share in SHARES if share <= BLIND_SHARE)
-        alpha = _largest(_cut_offs(ratio, shares), _moves_little(job, dampened))
+        alphas = _cut_offs(ratio, shares)
+        alpha = _largest(alphas, _moves_little(job, parameters, vector, ratio, alphas[-1]))
         why = "no hold-out to choose on, so a cautious fixed rule"
     weights = dampened(alpha)
-    share = float((ratio < alpha).sum()) / len(ratio)
+    share = int((ratio < alpha).count_nonzero()) / len(ratio)
     steps = [{"step": "conda", "alpha": alpha, "why": why, "share_of_weights": share}]
     if parameters.recovery_rounds:
         weights = recover(job, weights, parameters.recovery_rounds)
@@ -71,9 +74,9 @@ def conda(job: Job, parameters: CondaParameters) -> Outcome:
 def _cut_offs(ratio: Tensor, shares: tuple[float, ...]) -> list[float]:
     """For each share, an α just above that many of the ratios. An even sample stands for all."""
     stride = len(ratio) // RATIOS_SAMPLED | 1
-    ordered = ratio[::stride].sort().values
+    ordered = torch.from_numpy(np.sort(ratio[::stride].cpu().numpy()))  # far faster than torch's
     chosen = ordered[[int(share * len(ordered)) for share in shares]]
-    above = chosen[chosen.isfinite()].nextafter(torch.tensor(math.inf, device=ratio.device))
+    above = chosen[chosen.isfinite()].nextafter(torch.tensor(math.inf))
     return [0.0, *above.unique().tolist()]
 
 
@@ -82,12 +85,17 @@ def _largest(alphas: list[float], is_safe: Callable[[float], bool]) -> float:
     return alphas[bisect.bisect_left(alphas, True, lo=1, key=lambda alpha: not is_safe(alpha)) - 1]
 
 
-def _moves_little(job: Job, dampened: Callable[[float], Weights]) -> Callable[[float], bool]:
-    names = job.network.parameter_names
-
-    def is_safe(alpha: float) -> bool:
-        edited = dampened(alpha)
-        moved = [(edited[n] - job.original[n]).norm() / job.original[n].norm() for n in names]
-        return float(torch.stack(moved).nan_to_num(0).square().mean().sqrt()) <= BLIND_NORM_SHARE
-
-    return is_safe
+def _moves_little(
+    job: Job, parameters: CondaParameters, vector: Tensor, ratio: Tensor, largest: float
+) -> Callable[[float], bool]:
+    """By the root mean square, over tensors, of how far each moves against its own norm."""
+    tensors = [job.original[name] for name in job.network.parameter_names]
+    norms = torch.stack([tensor.norm() for tensor in tensors])
+    ends = torch.tensor([tensor.numel() for tensor in tensors], device=ratio.device).cumsum(0)
+    places = (ratio < largest).nonzero()[:, 0]
+    weights, ratios = vector[places], ratio[places]
+    moves = dampen(weights, ratios, largest, parameters.dampening, parameters.upper_bound) - weights
+    squares = (moves / norms[torch.searchsorted(ends, places, right=True)]).nan_to_num(0).square()
+    return lambda alpha: (
+        float(squares @ (ratios < alpha).float()) <= BLIND_NORM_SHARE**2 * len(norms)
+    )

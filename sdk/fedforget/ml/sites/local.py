@@ -27,6 +27,7 @@ class LocalSite:
     def __init__(self, network: Network, records: Records, ids: Sequence[str], id_key: str) -> None:
         self.network, self.records, self.ids, self.id_key = network, records, ids, id_key
         self._head_trainer: HeadTrainer | None = None
+        self._masks: dict[Selection, Tensor] = {}
 
     def begin(self, order: Order, inputs: Inputs) -> Callable[[], Reply]:
         return partial(self.carry_out, order, inputs)
@@ -40,6 +41,12 @@ class LocalSite:
         self._head_trainer = None
 
     def selected(self, selection: Selection) -> Tensor:
+        """Remembered, since a job's every order names the same ids, and they may be many."""
+        if selection not in self._masks:
+            self._masks = dict(list(self._masks.items())[-1:]) | {selection: self._mask(selection)}
+        return self._masks[selection]
+
+    def _mask(self, selection: Selection) -> Tensor:
         chosen = self.records.has_label(selection.classes) | selection.everything
         if selection.records:
             chosen[[self._rows[name] for name in selection.records & self._rows.keys()]] = True

@@ -1,0 +1,26 @@
+"""Kombu's in-process broker, woken by each message where the original looks on a timer."""
+
+import threading
+from typing import Any
+
+from kombu.transport import memory
+
+_arrived = threading.Event()
+
+
+class Channel(memory.Channel):  # type: ignore[misc]
+    def _put(self, queue: str, message: Any, **options: Any) -> None:
+        super()._put(queue, message, **options)
+        _arrived.set()
+
+
+class Transport(memory.Transport):  # type: ignore[misc]
+    Channel = Channel
+
+    def drain_events(self, connection: Any, timeout: float | None = None) -> None:
+        _arrived.clear()
+        try:
+            super().drain_events(connection, timeout=0)
+        except TimeoutError:
+            _arrived.wait(timeout)
+            raise  # Celery's loop then calls again
