@@ -9,7 +9,7 @@ from fedforget.protocol.fields import Strict, setting
 Method = Literal["auto", "conda", "fedcare", "retrain", "external"]
 
 # Costs that the preflight quotes.
-AUTO_USUAL_SHARE = 0.07
+AUTO_USUAL_SHARE = 0.08
 ASSUMED_ROUNDS = 50  # the length of a training that was not recorded
 AUDIT_ROUNDS = 6
 

@@ -36,7 +36,7 @@ def auto(job: Job, parameters: AutoParameters) -> Outcome:
     is_good = training.to_match > 0 and training.accuracy >= training.to_match - utility.TOLERANCE
     if is_good or training.cost + 1 > parameters.max_cost:
         return outcome
-    why = "it fell short of the original's accuracy" if training.to_match else "it had no check"
+    why = "it fell short of its goal" if training.to_match else "it had no check"
     if rounds:
         return escalated(outcome, why, retrain(job, rounds))
     if federation.forget.named_clients <= federation.census.keys():

@@ -2,17 +2,14 @@
 
 import math
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
 
-from fedforget.ml import utility
-from fedforget.ml.federation import over_all
 from fedforget.ml.job import Job, Outcome
 from fedforget.ml.lockstep import Lockstep, Position
+from fedforget.ml.methods.goal import accuracy_to_match, gauge_for
 from fedforget.ml.methods.recovery import recover
-from fedforget.ml.methods.tuning import holdout_meter
 from fedforget.ml.network import TRAINING_PASSES, derive_seed
 from fedforget.ml.sites.head import RECORDS_PER_CLASS
 from fedforget.ml.weights import Weights, between, is_finite
@@ -26,7 +23,7 @@ FIRST_CHECK, CHECK_SPACING = 10, 1.3  # in steps
 LEAD = 0.003  # retraining serves fewer clients than the original did, so a little better
 CLOSE_ENOUGH = 1.1  # times the original's error
 LEAST_GAIN, CHECKS_WITHOUT_GAIN = 0.003, 3
-RECORDS_CHECKED_AT_SITES = 1500
+PROBE_COST, MOST_PROBES = 0.01, 6
 HEAD_ROUNDS = 3
 SAVE_EVERY_SECONDS = 30
 
@@ -56,7 +53,7 @@ class Attempt:
 
 
 class FastRetraining:
-    """Of the original, it reads one number: the accuracy at which to stop."""
+    """From the original, it takes one number: the accuracy at which to stop."""
 
     def __init__(self, job: Job, rounds: int, max_cost: float) -> None:
         self.job, self.max_cost = job, min(max_cost, 1)
@@ -68,12 +65,16 @@ class FastRetraining:
         self._step_cost = max(
             self._lockstep.step_flops / self._full_flops, TRAINING_PASSES * batch * self._pass_cost
         )
-        self.checked_on, self.to_match, self._measure, checked = _accuracy_meter(job)
-        self._check_cost = checked * self._pass_cost
+        self._gauge = gauge_for(job)
+        self._check_cost = self._gauge.records * self._pass_cost
+        share = min(PROBE_COST * rounds, 1)
+        probe_cost = share / rounds + self._check_cost
+        affordable = min(MOST_PROBES, math.floor(self.max_cost / 4 / probe_cost))
+        self.to_match, probes = accuracy_to_match(job, self._gauge, share, affordable)
+        self.cost, self.accuracy = self._check_cost + probes * probe_cost, 0.0
         # Only once, or each of many requests in a row would raise the bar for the next.
         lead = 0 if job.follows_an_erasure else min(LEAD, (1 - self.to_match) / 10)
         self._goal = self.to_match + lead
-        self.cost = self.accuracy = 0.0
 
     def run(self) -> Outcome:
         attempt, saved_at = self._begin(), time.monotonic()
@@ -90,8 +91,10 @@ class FastRetraining:
             "why": f"new weights need no test to show that they have forgotten; stopped as {why}",
             "steps": attempt.at.steps,
             "records_in_a_step": self._lockstep.batch,
-            "checked_on": self.checked_on,
-            "accuracy_drop_at_last_check": self.to_match - self.accuracy,
+            "checked_on": self._gauge.checked_on,
+            "original_accuracy": self._gauge.original,
+            "accuracy_to_match": self.to_match,
+            "accuracy_at_last_check": self.accuracy,
         }
         if self.accuracy > self._goal and earlier is not weights:
             # Checks are far apart, so go back to about where it crossed the goal.
@@ -106,7 +109,7 @@ class FastRetraining:
         start = self.job.untrained("auto")
         attempts: list[Attempt] = []
         for share in BACKBONE_SHARES if self.job.clean_start else BACKBONE_SHARES[:1]:
-            spent = attempts[-1].cost if attempts else self._check_cost
+            spent = attempts[-1].cost if attempts else self.cost
             if not attempts or self._steps_left(spent) >= FIRST_CHECK:
                 attempts.append(Attempt(Position(start, start), share, spent))
                 self._go_to_next_check(attempts[-1])
@@ -125,16 +128,13 @@ class FastRetraining:
             slowing = FULL_RATE_UNTIL / max(attempt.cost, FULL_RATE_UNTIL)
             self._lockstep.step(at, RATE * slowing, attempt.backbone_share)
             attempt.cost += self._step_cost
-        attempt.accuracies.append(self._accuracy_of(at.average))
+        attempt.accuracies.append(self._gauge.accuracy(at.average))
         attempt.cost += self._check_cost
-
-    def _accuracy_of(self, weights: Weights) -> float:
-        return self._measure(weights) if is_finite(weights) else 0
 
     def _reason_to_stop(self, attempt: Attempt) -> str | None:
         *_, now = seen = attempt.accuracies
         if now >= self._goal:
-            return "accuracy matched the original's"
+            return "accuracy reached its goal"
         if self._steps_left(attempt.cost) < 1:
             return "the cost reached its cap"
         # With less data, even a full retraining may never get back to the original's accuracy.
@@ -154,7 +154,7 @@ class FastRetraining:
         if not network.head_gives_logits or self.cost + cost > self.max_cost:
             return outcome
         weights = recover(self.job, outcome.weights, HEAD_ROUNDS, filter_rollback=False)
-        loss, self.cost = self.accuracy - self._accuracy_of(weights), self.cost + cost
+        loss, self.cost = self.accuracy - self._gauge.accuracy(weights), self.cost + cost
         # Only as much of it as keeps the original's accuracy, or losses would add up over requests.
         kept = min(1, (self.accuracy - self.to_match) / loss) if loss > 0 else 1
         if kept <= 0 or not is_finite(weights):
@@ -168,21 +168,3 @@ class FastRetraining:
             "share_kept": kept,
         }
         return Outcome(weights, [*outcome.steps, step], exact=True)
-
-
-def _accuracy_meter(job: Job) -> tuple[str, float, Callable[[Weights], float], int]:
-    """Where it measures, the original's accuracy, the meter, and the records that it reads."""
-    importance = utility.class_weights(job.federation)
-    if job.holdout:
-        # Half plain accuracy and half the mean over classes, or a rare class could go unlearned.
-        counts = job.holdout.labels.bincount(minlength=len(importance)).float()
-        importance *= 1 + counts[counts > 0].mean() / counts.clamp(min=1)
-    if meter := holdout_meter(job, importance):
-        return "hold-out", meter.original_accuracy, meter.accuracy, len(meter.records)
-
-    def at_sites(weights: Weights) -> float:
-        by_client = job.federation.retained_accuracy({"model": weights}, RECORDS_CHECKED_AT_SITES)
-        return over_all(by_client)["model"].value if by_client else 0
-
-    held = sum(job.federation.retained_sizes.values())
-    return "retained records", at_sites(job.original), at_sites, min(held, RECORDS_CHECKED_AT_SITES)
