@@ -48,7 +48,7 @@ class Tokens(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.embedding, self.head = nn.Embedding(6, 8), nn.Linear(8, 6)
+        self.embedding, self.head = nn.Embedding(6, 8, sparse=True), nn.Linear(8, 6)
         self.head.weight = self.embedding.weight
 
     def forward(self, ids):

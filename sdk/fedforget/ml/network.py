@@ -28,7 +28,7 @@ def best_device() -> torch.device:
 def has_fast_bfloat16(device: torch.device) -> bool:
     """In hardware: where it is emulated, it is slower than float32."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return bool(torch.cpu._is_avx512_bf16_supported())
 
 
@@ -99,11 +99,18 @@ class Network:
         self.flops = 0
         self.most_at_once = MOST_AT_ONCE  # records in one pass; lowered when memory runs out
         self.parameter_names = parameter_names(spec.manifest)
-        # Only images: they lose nothing at 8 bits, where a table's raw columns would.
+        # Only images: they lose little at 8 bits, where a table's raw columns would.
         self.is_accelerated = accelerate and len(spec.input_shape) == 3
-        self.trains_in_bfloat16 = self.is_accelerated and has_fast_bfloat16(self.device)
+        self.trains_in_bfloat16 = (
+            self.is_accelerated
+            and has_fast_bfloat16(self.device)
+            and os.environ.get("FEDFORGET_BFLOAT16") != "0"
+        )
         self._allowed = allowed
         self.module = self._build().float().to(self.device)
+        for part in self.module.modules():
+            if isinstance(part, nn.Embedding | nn.EmbeddingBag):
+                part.sparse = False  # the same gradient, in the form that every method takes
         shapes = {name: tensor.shape for name, tensor in self.module.state_dict().items()}
         if fault := mismatch(spec.manifest, shapes):
             raise FedforgetError(
@@ -148,8 +155,9 @@ class Network:
                 parameter.requires_grad_(required)
 
     def load(self, weights: Mapping[str, Tensor]) -> nn.Module:
-        tied = {spec.name: weights[spec.tied_to or spec.name] for spec in self.spec.manifest}
-        self.module.load_state_dict(tied)
+        state = self.module.state_dict()  # it carries version notes that some modules insist on
+        state.update({spec.name: weights[spec.tied_to or spec.name] for spec in self.spec.manifest})
+        self.module.load_state_dict(state)
         return self.module.eval()
 
     def snapshot(self) -> Weights:

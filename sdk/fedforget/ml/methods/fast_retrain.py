@@ -24,7 +24,7 @@ LEAD = 0.003  # retraining serves fewer clients than the original did, so a litt
 CLOSE_ENOUGH = 1.1  # times the original's error
 LEAST_GAIN, CHECKS_WITHOUT_GAIN = 0.003, 3
 PROBE_COST, MOST_PROBES = 0.01, 6
-HEAD_ROUNDS = 3
+HEAD_ROUNDS, HEAD_MOST_COST = 3, 0.05
 SAVE_EVERY_SECONDS = 30
 
 
@@ -151,7 +151,7 @@ class FastRetraining:
         head = sum(outcome.weights[name].numel() for name in network.head_parameter_names)
         passes = HEAD_ROUNDS * network.spec.training.local_epochs * TRAINING_PASSES
         cost = records * (self._pass_cost + passes * 2 * head / self._full_flops) + self._check_cost
-        if not network.head_gives_logits or self.cost + cost > self.max_cost:
+        if not network.head_gives_logits or cost > min(HEAD_MOST_COST, self.max_cost - self.cost):
             return outcome
         weights = recover(self.job, outcome.weights, HEAD_ROUNDS, filter_rollback=False)
         loss, self.cost = self.accuracy - self._gauge.accuracy(weights), self.cost + cost
