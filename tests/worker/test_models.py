@@ -23,7 +23,11 @@ def network_of(architecture, shape, device="cpu"):
 
 
 @pytest.mark.parametrize(
-    "architecture", [*BUILT_IN_ARCHITECTURES, "torchvision/resnet18", "torchvision/squeezenet1_1"]
+    "architecture",
+    [
+        *BUILT_IN_ARCHITECTURES,
+        *(f"torchvision/{name}" for name in ("resnet18", "squeezenet1_1", "mnasnet0_5")),
+    ],
 )
 def test_each_architecture_builds_and_has_a_head(architecture):
     network = network_of(architecture, (3, 32, 32))

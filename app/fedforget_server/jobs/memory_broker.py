@@ -10,7 +10,7 @@ _arrived = threading.Event()
 
 class Channel(memory.Channel):
     def _put(self, queue: str, message: Any, **options: Any) -> None:
-        super()._put(queue, message, **options)
+        super()._put(queue, message, **options)  # type: ignore[no-untyped-call]
         _arrived.set()
 
 
@@ -20,7 +20,7 @@ class Transport(memory.Transport):
     def drain_events(self, connection: Any, timeout: float | None = None, **_: Any) -> None:
         _arrived.clear()
         try:
-            super().drain_events(connection, timeout=0)
+            super().drain_events(connection, timeout=0)  # type: ignore[no-untyped-call]
         except TimeoutError:
             _arrived.wait(timeout)
             raise  # Celery's loop then calls again
