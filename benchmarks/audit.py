@@ -1,29 +1,43 @@
 """The audit on trial: placebos must not pass, and honestly retrained models should."""
 
+import argparse
 from collections import Counter
-from dataclasses import asdict
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
 
-from benchmarks import runner
-from benchmarks.federations import Case
+import torch
+
+from benchmarks.documents import DOCS, table, write_block
+from benchmarks.federations import Case, cached
 from benchmarks.placebos import placebos
 from fedforget.ml.audit.rules import PROOFS
 from fedforget.ml.audit.run import audit
 from fedforget.ml.job import Meter
 
-SETTINGS = ["fashion-mnist", "cifar10", "digits", "digits-batchnorm", "breast-cancer"]
-SCENARIOS = [
-    *["poisoned-client", "poisoned-records", "class"],
-    *["clean-client", "clean-records", "one-record"],
-]
+COMMON = ["poisoned-client", "poisoned-records", "clean-client"]
+FAINT = ["clean-records", "one-record"]
+SMALL_SEEDS, LARGE_SEEDS = (9, 10, 11, 12, 13), (1,)
+CASES = {
+    "fashion-mnist": (LARGE_SEEDS, [*COMMON, "class"]),
+    "cifar10": (LARGE_SEEDS, [*COMMON, "class"]),
+    "digits": (SMALL_SEEDS, [*COMMON, "class", *FAINT]),
+    "digits-batchnorm": (SMALL_SEEDS, [*COMMON, "class", *FAINT]),
+    "breast-cancer": (SMALL_SEEDS, [*COMMON, *FAINT]),
+}
 VERDICTS = ["passed", "inconclusive", "failed"]
 
+Row = dict[str, Any]
 
-def measure(case: Case, scenario: str) -> list[runner.Row]:
+
+def measure(case: Case, scenario: str) -> list[Row]:
     """No probe set is given, and the retrained model is audited as one made elsewhere."""
-    job = case.job(scenario)[1]
+    job = case.job(case.scope(scenario))[1]
     one_round = case.round_flops
     rows = []
-    for name, weights in [("retrained", case.retrained(scenario)), *placebos(job)]:
+    retrained = case.retraining(scenario, 0)["weights"]
+    for name, weights in [("retrained", retrained), *placebos(job)]:
         meter = Meter(job.federation)
         findings = audit(job, weights, {}, exact=False)
         rows.append(
@@ -36,32 +50,49 @@ def measure(case: Case, scenario: str) -> list[runner.Row]:
                     if check.test in PROOFS and check.rule
                 ),
                 "rounds": meter.read().flops / one_round,
-                "backdoor": case.backdoor_success(weights),
-                "checks": [asdict(check) for check in findings.checks],
-                "utility": findings.utility and asdict(findings.utility),
             }
         )
     return rows
 
 
-def tally(rows: list[runner.Row]) -> list[int]:
-    counts = Counter(row["verdict"] for row in rows)
-    return [counts[verdict] for verdict in VERDICTS]
+def every_row(settings: list[str], data_dir: Path, cache_dir: Path) -> Iterator[Row]:
+    for setting in settings:
+        seeds, scenarios = CASES[setting]
+        for case in (Case(setting, seed, data_dir, cache_dir) for seed in seeds):
+            for scenario in scenarios:
+                path = case.folder / scenario / "audit.pt"
+                for row in cached(path, partial(measure, case, scenario)):
+                    yield {**row, "scenario": scenario, "signal": "yes" if row["signal"] else "no"}
+
+
+def tally(rows: list[Row], columns: dict[str, str]) -> str:
+    groups: dict[tuple[str, ...], Counter[str]] = {}
+    for row in rows:
+        groups.setdefault(tuple(row[key] for key in columns), Counter())[row["verdict"]] += 1
+    lines = ([*key, *(counts[verdict] for verdict in VERDICTS)] for key, counts in groups.items())
+    return table([*columns.values(), *VERDICTS], lines)
 
 
 def main() -> None:
-    rows = list(runner.rows(runner.options(__doc__, SETTINGS, SCENARIOS), "audit", measure))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data-dir", type=Path, required=True)
+    parser.add_argument("--cache-dir", type=Path, default=Path(".benchmark-cache"))
+    parser.add_argument("--only", nargs="+", choices=CASES, help="prints, and writes no docs")
+    parser.add_argument("--threads", type=int, default=1)
+    options = parser.parse_args()
+    torch.set_num_threads(options.threads)
+    rows = list(every_row(options.only or list(CASES), options.data_dir, options.cache_dir))
     retrained = [row for row in rows if row["candidate"] == "retrained"]
-    fakes = runner.grouped((row for row in rows if row not in retrained), "candidate")
-    runner.print_table(["Placebo", *VERDICTS], ([*key, *tally(g)] for key, g in fakes.items()))
-    runner.print_table(
-        ["Retrained without", "Signal in the original", *VERDICTS],
-        (
-            [scenario, "yes" if signal else "no", *tally(group)]
-            for (scenario, signal), group in runner.grouped(retrained, "scenario", "signal").items()
-        ),
-    )
-    print(f"The dearest audit cost {max(row['rounds'] for row in rows):.2f} rounds of training.")
+    parts = [
+        tally([row for row in rows if row not in retrained], {"candidate": "Placebo"}),
+        "Models retrained independently, and audited as if made elsewhere:\n",
+        tally(retrained, {"scenario": "Retrained without", "signal": "Signal in the original"}),
+        f"The dearest audit cost {max(row['rounds'] for row in rows):.2f} rounds of training.\n",
+    ]
+    if options.only:
+        print(*parts, sep="\n")
+    else:
+        write_block(DOCS / "benchmarks.md", "audit", "\n".join(parts))
 
 
 if __name__ == "__main__":

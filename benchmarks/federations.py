@@ -1,67 +1,52 @@
 """Trained federations and their retrained counterparts, cached on disk."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cache, cached_property
+import os
+import time
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import cache, cached_property, reduce
+from operator import or_
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from benchmarks.settings import SETTINGS
 from fedforget.ml import datasets, simulation
 from fedforget.ml.federation import Federation, RecordedRound
-from fedforget.ml.job import History, Job, MemoryShelf, Shelf, split_holdout
-from fedforget.ml.network import TRAINING_PASSES, Network, derive_seed
+from fedforget.ml.job import History, Job, split_holdout
+from fedforget.ml.network import TRAINING_PASSES, Network, best_device, derive_seed
 from fedforget.ml.records import Records, seeded
 from fedforget.ml.sites.local import LocalSite
 from fedforget.ml.weights import Weights, flatten
 from fedforget.protocol.scope import Scope, hash_record_id
-from fedforget.protocol.spec import Training
 
 ID_KEY = "00" * 32
 POISONED_SHARE = 0.3
 FEWEST_TO_HALVE = 2000
 
 
-@dataclass(frozen=True)
-class Setting:
-    source: str
-    architecture: str
-    clients: int
-    concentration: float
-    rounds: int
-    training: Training
-    most_records: int = 60_000
-    seeds: tuple[int, ...] = (9, 10, 11, 12, 13)
-    left_out: tuple[str, ...] = ()  # scenarios, for their cost
-
-
-LARGE = Training(lr=0.02, momentum=0.9)
-SMALL = Training(lr=0.03, momentum=0.9, batch_size=16)
-COSTLY: dict[str, Any] = {"seeds": (1, 2, 3), "left_out": ("clean-records", "one-record")}
-SETTINGS = {
-    "fashion-mnist": Setting("fashion-mnist", "cnn", 10, 0.1, 20, LARGE, **COSTLY),
-    "cifar10": Setting("cifar10", "cnn", 8, 0.5, 20, LARGE, 20_000, **COSTLY),
-    "digits": Setting("digits", "cnn", 6, 0.5, 30, SMALL),
-    "digits-batchnorm": Setting("digits", "resnet8", 6, 0.5, 20, SMALL),
-    "breast-cancer": Setting("breast-cancer", "mlp", 4, 2.0, 30, SMALL, left_out=("class",)),
-}
-
-
 @cache
-def load_dataset(source: str, data_dir: Path) -> datasets.Dataset:
+def load_dataset(source: str, shrink: int, data_dir: Path) -> tuple[Records, Records]:
     """`data_dir/<source>` as a folder of images where there is one; otherwise by name."""
     folder = data_dir / source
-    return datasets.load(str(folder) if folder.is_dir() else source, data_dir)
+    data = datasets.load(str(folder) if folder.is_dir() else source, data_dir)
+    if shrink == 1:
+        return data.train, data.test
+    train, test = (
+        Records.of(torch.nn.functional.avg_pool2d(part.inputs, shrink), part.labels)
+        for part in (data.train, data.test)
+    )
+    return train, test
 
 
 def cached(path: Path, compute: Callable[[], Any]) -> Any:
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(".partial")
+        partial = path.with_suffix(f".{os.getpid()}.partial")
         torch.save(compute(), partial)
         partial.replace(path)
-    return torch.load(path)
+    return torch.load(path, best_device())
 
 
 class Case:
@@ -70,23 +55,23 @@ class Case:
     def __init__(self, name: str, seed: int, data_dir: Path, cache_dir: Path) -> None:
         self.name, self.seed, self.setting = name, seed, SETTINGS[name]
         self.folder = cache_dir / f"{name}-{seed}"
-        data = load_dataset(self.setting.source, data_dir)
+        train, test = load_dataset(self.setting.source, self.setting.shrink, data_dir)
         # The service gets the hold-out. Figures come from test records that it never had.
-        unseen = data.test.sample(len(data.test), seeded(1))
+        unseen = test.sample(len(test), seeded(1))
         self.holdout, self.test = unseen[: len(unseen) // 2], unseen[len(unseen) // 2 :]
         if len(unseen) < FEWEST_TO_HALVE:
             self.holdout = self.test = unseen
         self.network = Network(
-            simulation.spec_for(self.setting.architecture, data.train, self.setting.training)
+            simulation.spec_for(self.setting.architecture, train, self.setting.training)
         )
         self.clients = simulation.split_by_dirichlet(
-            data.train.sample(self.setting.most_records, seeded(seed)),
+            train.sample(self.setting.most_records, seeded(seed)),
             self.setting.clients,
             self.setting.concentration,
             seed,
         )
         by_size = sorted(self.clients, key=lambda client: -len(self.clients[client]))
-        self.poisoner, self.clean_client = by_size[2], by_size[3]
+        self.poisoner, self.clean_client, *self.smaller_clients = by_size[2:]
         classes = self.network.spec.num_classes
         held = self.clients[self.poisoner].labels.bincount(minlength=classes)
         # Any label but the poisoner's commonest leaves it enough records to poison.
@@ -106,101 +91,128 @@ class Case:
             "one-record": {self.clean_client: [0]},
         }.get(scenario, {})
 
-    def scope(self, scenario: str) -> Scope:
+    def requests(self, scenario: str) -> list[Scope]:
+        """What is asked to be forgotten, one request after another."""
         if scenario == "class":
-            return Scope(classes=frozenset([self.leaving_class]))
-        if scenario.endswith("client"):
-            leaver = self.poisoner if scenario == "poisoned-client" else self.clean_client
-            return Scope(clients=frozenset([leaver]))
-        return Scope(
-            records={
-                client: frozenset(hash_record_id(ID_KEY, str(row)) for row in rows)
-                for client, rows in self.rows_named(scenario).items()
-            }
-        )
+            return [Scope(classes=frozenset([self.leaving_class]))]
+        if named := self.rows_named(scenario):
+            [(client, rows)] = named.items()
+            ids = frozenset(hash_record_id(ID_KEY, str(row)) for row in rows)
+            return [Scope(records={client: ids})]
+        queue = [self.poisoner, self.clean_client, *self.smaller_clients]
+        leavers = {
+            "poisoned-client": [queue[:1]],
+            "clean-client": [queue[1:2]],
+            "three-clients": [queue[:3]],
+            "five-requests": [[client] for client in queue[:5]],
+        }
+        return [Scope(clients=frozenset(clients)) for clients in leavers[scenario]]
 
-    def retained(self, scenario: str) -> dict[str, Records]:
-        scope, named = self.scope(scenario), self.rows_named(scenario)
-        kept = {}
-        for client, records in self.clients.items():
-            keep = ~records.has_label(scope.classes)
-            keep[named.get(client, [])] = False
-            if client not in scope.clients:
-                kept[client] = records[keep]
-        return kept
+    def scope(self, scenario: str) -> Scope:
+        return reduce(or_, self.requests(scenario))
+
+    @cached_property
+    def sites(self) -> dict[str, LocalSite]:
+        return {
+            name: LocalSite(self.network, records, list(map(str, range(len(records)))), ID_KEY)
+            for name, records in self.clients.items()
+        }
+
+    def retained(self, scope: Scope) -> dict[str, Records]:
+        return {n: s.records[~s.selected(scope.at(n))] for n, s in self.sites.items()}
+
+    def forgotten(self, scope: Scope) -> dict[str, Records]:
+        return {n: s.records[s.selected(scope.at(n))] for n, s in self.sites.items()}
+
+    @cached_property
+    def schedule(self) -> list[list[str]]:
+        """Who trains in each round."""
+        names, random = list(self.clients), seeded(self.seed)
+        draws = (torch.randperm(len(names), generator=random) for _ in range(self.setting.rounds))
+        return [[names[i] for i in draw[: self.setting.clients_a_round]] for draw in draws]
 
     def _train(self, clients: dict[str, Records], seed: int) -> Any:
         start = self.network.fresh_weights(seed)
         return start, simulation.train_federation(
-            self.network, start, clients, self.setting.rounds, seed
+            self.network,
+            start,
+            clients,
+            self.setting.rounds,
+            seed,
+            lambda number, client: client in self.schedule[number],
         )
 
     @cached_property
     def trained(self) -> dict[str, Any]:
-        """The original weights, and each client's running sums as the coordinator folds them."""
+        """The original weights, and what a coordinator would hold of their history."""
 
         def train() -> dict[str, Any]:
             names = self.network.parameter_names
             weights, rounds = self._train(self.clients, self.seed)
             signed, absolute = dict.fromkeys(self.clients, 0), dict.fromkeys(self.clients, 0)
+            lengths = []  # of each update's tensors, which is what FedEraser reads
             for updates, result in rounds:
                 total = sum(examples for _, examples in updates.values())
+                lengths.append({})
                 for client, (update, examples) in updates.items():
-                    delta = flatten(update, names) - flatten(weights, names)
-                    signed[client] = signed[client] + delta * (examples / total)
-                    absolute[client] = absolute[client] + delta.abs()
+                    delta = {name: update[name] - weights[name] for name in names}
+                    lengths[-1][client] = {name: float(d.norm()) for name, d in delta.items()}
+                    signed[client] = signed[client] + flatten(delta, names) * (examples / total)
+                    absolute[client] = absolute[client] + flatten(delta, names).abs()
                 weights = result
-            return {"weights": weights, "signed": signed, "absolute": absolute}
+            return {"weights": weights, "signed": signed, "absolute": absolute, "lengths": lengths}
 
         return cached(self.folder / "original.pt", train)
 
-    def retrained(self, scenario: str, repeat: int = 0) -> Weights:
+    def retraining(self, scenario: str, repeat: int) -> dict[str, Any]:
         """From another initialisation and in another order, without the scenario's data."""
 
-        def train() -> Weights:
-            _, rounds = self._train(
-                self.retained(scenario), derive_seed(self.seed, scenario, repeat)
-            )
+        def train() -> dict[str, Any]:
+            kept, start = self.retained(self.scope(scenario)), time.process_time()
+            _, rounds = self._train(kept, derive_seed(self.seed, scenario, repeat))
             for _, weights in rounds:  # noqa: B007 - only the last is wanted
                 pass
-            return weights
+            return {"weights": weights, "seconds": time.process_time() - start}
 
-        return cached(self.folder / f"retrained-{scenario}-{repeat}.pt", train)
+        return cached(self.folder / f"retraining-{scenario}-{repeat}.pt", train)
 
-    def job(self, scenario: str, shelf: Shelf | None = None) -> tuple[Job, Job]:
+    def retraining_flops(self, scope: Scope) -> int:
+        kept = self.retained(scope)
+        return self._flops(sum(len(kept[name]) for clients in self.schedule for name in clients))
+
+    def job(self, forget: Scope, exclude: Scope | None = None) -> tuple[Job, Job]:
         """The request as a worker sets it up: for the method, and for the audit."""
-        scope, rounds = self.scope(scenario), self.setting.rounds
-        sites = {
-            name: LocalSite(self.network, records, list(map(str, range(len(records)))), ID_KEY)
-            for name, records in self.clients.items()
-        }
-        schedule = [RecordedRound(list(sites))] * rounds
         absolute = self.trained["absolute"]
 
-        def history() -> History:
-            leavers = sum(absolute[name] for name in scope.clients)
-            everyone = sum(absolute.values())
-            return History(everyone, rounds * len(sites), leavers, rounds * len(scope.clients))
+        def sums(clients: Collection[str]) -> tuple[torch.Tensor, int]:
+            updates = sum(name in clients for past in self.schedule for name in past)
+            return sum(absolute[name] for name in sorted(clients)), updates
 
+        schedule = [RecordedRound(clients) for clients in self.schedule]
         tuning, audited = split_holdout(self.holdout)
         job = Job(
-            Federation(self.network, sites, list(sites), scope, scope, schedule),
+            Federation(
+                self.network, self.sites, list(self.sites), forget, exclude or forget, schedule
+            ),
             self.trained["weights"],
             tuning,
             seed=self.seed,
-            history=history if scope.is_whole_clients else None,
-            shelf=shelf or MemoryShelf(),
+            history=(
+                (lambda: History(*sums(self.clients), *sums(forget.clients)))
+                if forget.is_whole_clients
+                else None
+            ),
         )
         return job, replace(job, holdout=audited)
 
     @property
-    def round_flops(self) -> int:
-        records = sum(map(len, self.clients.values())) * self.setting.training.local_epochs
-        return TRAINING_PASSES * self.network.forward_flops * records
+    def round_flops(self) -> float:
+        return self.retraining_flops(Scope()) / self.setting.rounds
+
+    def _flops(self, records: int) -> int:
+        passes = TRAINING_PASSES * self.setting.training.local_epochs
+        return passes * self.network.forward_flops * records
 
     def accuracy(self, weights: Weights, records: Records) -> float:
         predicted = self.network.logits(weights, records).argmax(1)
         return 100 * float((predicted == records.labels).float().mean())
-
-    def backdoor_success(self, weights: Weights) -> float:
-        return self.accuracy(weights, self.backdoor.probe(self.test))

@@ -4,6 +4,7 @@ A signal only says "look now". The database stays the truth, so a lost one costs
 """
 
 import contextlib
+import errno
 import logging
 import os
 import secrets
@@ -103,5 +104,6 @@ def _write_to(pipe: Path, codes: Collection[str]) -> None:
     try:
         with os.fdopen(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK), "wb", buffering=0) as file:
             file.write("".join(f"{code}\n" for code in codes).encode())
-    except OSError:  # nobody reads it any more
-        pipe.unlink(missing_ok=True)
+    except OSError as error:  # the commit stands, and a waiter looks again within a second
+        if error.errno == errno.ENXIO:  # nobody reads it any more
+            pipe.unlink(missing_ok=True)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load
 
 from fedforget import VerificationError
+from fedforget_server.checkpoints.service import get_checkpoint
 from fedforget_server.problems import RangeError
 from fedforget_server.storage.transfers import byte_range
 from tests.support.federation import Tiny
@@ -71,3 +72,13 @@ def test_a_corrupted_object_is_caught_by_the_client_and_by_the_worker(server, ti
     request = tiny.model.forget(clients=["a"])
     server.run_next_job(tiny.model)
     assert "does not match its hash" in request.refresh().info.error
+
+
+def test_an_object_can_be_open_twice_at_once(real):
+    tiny = Tiny(real.service)
+    with real.backend.read() as db, real.backend.blobs.workspace(tiny.name) as space:
+        blob = get_checkpoint(db, tiny.model.head).blob
+        with space.open(blob) as first:
+            with space.open(blob, check_hash=True):
+                pass
+            assert first.stat().st_size == blob.size

@@ -113,15 +113,16 @@ class Workspace:
 
     @contextlib.contextmanager
     def open(self, blob: Blob, *, check_hash: bool = False) -> Iterator[Path]:
-        path = self._blobs.store.local_file(blob.key, self._folder)
+        scratch = self.new_file()  # its own: another thread may have the same object open
         try:
+            path = self._blobs.store.local_file(blob.key, scratch)
             if check_hash and file_sha256(path) != blob.sha256:
                 raise FedforgetError(
                     f"Stored object {blob.key} does not match its hash. Restore it from a backup."
                 )
             yield path
         finally:
-            (self._folder / blob.key).unlink(missing_ok=True)
+            scratch.unlink(missing_ok=True)
 
     def stage(self, file: Hashed) -> Blob:
         [blob] = self._reserve(1)

@@ -25,7 +25,7 @@ class Store(Protocol):
     def read(self, key: str, start: int, length: int) -> Iterator[bytes]: ...
 
     def local_file(self, key: str, scratch: Path) -> Path:
-        """The object, to be read only. It is copied into `scratch` if it has to be."""
+        """The object, to be read only. It is copied to `scratch` if it has to be."""
 
     def delete(self, key: str) -> None:
         """Every version of it."""
@@ -107,10 +107,9 @@ class S3Store:
             response.release_conn()
 
     def local_file(self, key: str, scratch: Path) -> Path:
-        path = scratch / key
-        with path.open("wb") as file:
+        with scratch.open("wb") as file:
             file.writelines(self.read(key, 0, 0))  # a length of 0 means all
-        return path
+        return scratch
 
     def delete(self, key: str) -> None:
         versions = self.client.list_objects(

@@ -1,0 +1,1 @@
+"""Every method beside retraining, on the same requests."""

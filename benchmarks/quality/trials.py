@@ -1,0 +1,131 @@
+"""One request, put to each method. Every result is kept on disk as soon as it is known."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property, partial, reduce
+from operator import or_
+from typing import Any
+
+from benchmarks.federations import Case, cached
+from benchmarks.quality.measures import Measures, gap
+from benchmarks.quality.rivals import RIVALS, Rival
+from fedforget.ml.audit.run import audit
+from fedforget.ml.federation import RecordedRound
+from fedforget.ml.job import Job, Outcome
+from fedforget.ml.methods.auto import auto
+from fedforget.ml.methods.conda import conda
+from fedforget.ml.methods.fedcare import fedcare
+from fedforget.ml.weights import Weights, is_finite
+from fedforget.protocol.parameters import AutoParameters, CondaParameters, FedcareParameters
+
+YARDSTICKS = 3
+LATER_ROUNDS = 5
+ALPHAS = (0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8)
+
+Row = dict[str, Any]
+Method = Callable[[Job], Outcome]
+
+
+class Trial:
+    def __init__(self, case: Case, scenario: str) -> None:
+        self.case, self.scenario = case, scenario
+        self.requests, self.scope = case.requests(scenario), case.scope(scenario)
+        self.excluded = [reduce(or_, self.requests[: n + 1]) for n in range(len(self.requests))]
+        self.retraining_flops = sum(map(case.retraining_flops, self.excluded))
+
+    @cached_property
+    def measures(self) -> Measures:
+        return Measures(self.case, self.scenario)
+
+    @cached_property
+    def _audit_job(self) -> Job:
+        """One for all methods, so that its reference is trained once."""
+        return self.case.job(self.scope)[1]
+
+    def kept(self, name: str, compute: Callable[[], Any]) -> Any:
+        return cached(self.case.folder / self.scenario / f"{name}.pt", compute)
+
+    def retraining(self, repeat: int) -> Row:
+        def measure() -> Row:
+            result = self.case.retraining(self.scenario, repeat)
+            repeats = self.retraining_flops / self.case.retraining_flops(self.scope)
+            row = self.measures.of(result["weights"]) | {
+                "seconds": result["seconds"] * repeats,
+                "flops": self.retraining_flops,
+                "exchanges": self.case.setting.rounds * len(self.requests),
+            }
+            return row | (self._later(result["weights"]) if repeat == YARDSTICKS else {})
+
+        return self.kept(f"retraining-{repeat}", measure)
+
+    def run(self, method: Method) -> tuple[Outcome, Row]:
+        """Each request starts from the result of the one before."""
+        outcome = Outcome(self.case.trained["weights"], [])
+        network, exchanges, steps = self.case.network, 0, []
+        seconds, flops = time.process_time(), network.flops
+        for request, excluded in zip(self.requests, self.excluded, strict=True):
+            job = self.case.job(request, excluded)[0]
+            is_later = request != excluded
+            outcome = method(replace(job, original=outcome.weights, follows_an_erasure=is_later))
+            exchanges += job.federation.exchanges
+            steps += [step["step"] for step in outcome.steps]
+        cost = {"seconds": time.process_time() - seconds, "flops": network.flops - flops}
+        return outcome, cost | {"exchanges": exchanges, "steps": steps}
+
+    def row(self, name: str, method: Method) -> Row:
+        def measure() -> Row:
+            outcome, cost = self.run(method)
+            weights, verdict = outcome.weights, "failed"
+            if is_finite(weights):
+                verdict = audit(self._audit_job, weights, {}, exact=outcome.exact).verdict
+            later = self._later(weights) if name == "auto" else {}
+            return self.measures.of(weights) | cost | later | {"verdict": verdict}
+
+        return {"method": name, **self.kept(name, measure)}
+
+    def _later(self, weights: Weights) -> Row:
+        federation = self.case.job(self.scope)[0].federation
+        for done in range(LATER_ROUNDS):
+            like = RecordedRound(federation.schedule[done].clients)
+            weights = federation.train_round(weights, like, done)
+        return {"later": self.measures.of(weights)}
+
+    @cached_property
+    def auto(self) -> Row:
+        return self.row("auto", partial(auto, parameters=AutoParameters()))
+
+    def ours(self) -> Iterator[Row]:
+        yield self.row("Nothing", lambda job: Outcome(job.original, []))
+        yield self.auto
+        if self.scope.is_whole_clients:
+            yield self.row("ConDa", partial(conda, parameters=CondaParameters()))
+        yield self.row("FedCARE", partial(fedcare, parameters=FedcareParameters()))
+
+    def variants(self) -> Iterator[Row]:
+        for number in range(1, 6):
+            ablated = FedcareParameters(ablation=f"M{number}")
+            yield self.row(f"FedCARE M{number}", partial(fedcare, parameters=ablated))
+        for alpha in ALPHAS:
+            fixed = partial(conda, parameters=CondaParameters(alpha=alpha))
+            yield self.row(f"ConDa, α {alpha}", fixed) | {"alpha": alpha}
+
+    def rivals(self, tuning: "Trial", names: list[str]) -> Iterator[Row]:
+        for name in names:
+            if self.scope.is_whole_clients or not RIVALS[name].needs_history:
+                choice = tuning.kept(f"best-{name}", partial(tuning.best_choice, RIVALS[name]))
+                yield self.row(name, self._at_the_cost_of_auto(RIVALS[name], choice))
+
+    def best_choice(self, rival: Rival) -> dict[str, Any]:
+        """It sees the retrained model and the backdoor, which no operator would."""
+        retrained = [self.retraining(0)]
+
+        def distance(choice: dict[str, Any]) -> float:
+            outcome, _ = self.run(self._at_the_cost_of_auto(rival, choice))
+            return gap(self.measures.of(outcome.weights), retrained)
+
+        return min(rival.choices, key=distance)
+
+    def _at_the_cost_of_auto(self, rival: Rival, choice: dict[str, Any]) -> Method:
+        flops = self.auto["flops"] / len(self.requests)
+        return lambda job: Outcome(rival.run(self.case, job, flops, **choice), [])
