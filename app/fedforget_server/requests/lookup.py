@@ -14,9 +14,8 @@ from fedforget_server.models.tables import Model
 from fedforget_server.problems import ConflictError, NotFoundError
 from fedforget_server.requests.tables import UnlearnRequest
 
-_BY_ID = select(UnlearnRequest).where(
-    UnlearnRequest.id == bindparam("id")
-)  # once: every poll runs it
+# Built once, since every poll runs it.
+_BY_ID = select(UnlearnRequest).where(UnlearnRequest.id == bindparam("id"))
 
 
 def get_request(db: Session, request_id: str, caller: Caller | None = None) -> UnlearnRequest:

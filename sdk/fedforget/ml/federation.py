@@ -118,6 +118,10 @@ class Federation:
         rounds = [past.clients or held for past in self.recorded] or [held]
         return sum(held.get(name, 0) for clients in rounds for name in clients) / len(rounds)
 
+    def late_round(self, back: int) -> RecordedRound:
+        """One of the last, at the registered rate: a schedule's own may hardly move the weights."""
+        return RecordedRound(self.schedule[-1 - back % len(self.schedule)].clients)
+
     def retraining_examples(self, rounds: int) -> int:
         """The records that a full retraining reads, counted each time that it does."""
         sizes = [sum(self.retained_sizes.get(c, 0) for c in past.clients) for past in self.schedule]

@@ -46,16 +46,22 @@ def affordable(shapes: Mapping[str, Sequence[int]], flops: float) -> dict[str, i
     return {name: cost for (cost, name), total in zip(costs, totals, strict=True) if total <= flops}
 
 
+def _moment(moments: Weights, key: str, like: Tensor) -> Tensor:
+    if key not in moments:
+        moments[key] = torch.zeros_like(like)
+    return moments[key]
+
+
 def direction(
     name: str, gradient: Tensor, moments: Weights, steps: int, *, orthogonal: bool
 ) -> Tensor:
     """What to subtract at a rate of 1. It is Adam's if not `orthogonal`. `moments` is updated."""
-    mean = moments.setdefault(f"mean/{name}", torch.zeros_like(gradient))
+    mean = _moment(moments, f"mean/{name}", gradient)
     ahead = gradient.lerp(mean.lerp_(gradient, 1 - MOMENTUM), MOMENTUM)  # Nesterov
     if orthogonal:
         matrix = orthogonalise(ahead.flatten(1))
         return matrix.reshape(ahead.shape) * math.sqrt(max(1, len(matrix) / matrix.shape[1]))
-    squares = moments.setdefault(f"squares/{name}", torch.zeros_like(gradient))
+    squares = _moment(moments, f"squares/{name}", gradient)
     squares.lerp_(gradient.square(), 1 - SQUARES_MOMENTUM)
     spread = (squares / (1 - SQUARES_MOMENTUM**steps)).sqrt_().add_(1e-8)
     return ahead / spread * (gradient[0].numel() ** -0.5 if gradient.ndim > 1 else VECTOR_RATE)

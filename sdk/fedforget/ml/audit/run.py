@@ -6,7 +6,7 @@ from functools import partial
 from fedforget.ml.audit import rules
 from fedforget.ml.audit.evidence import Evidence
 from fedforget.ml.audit.short_rounds import train_in_short_rounds
-from fedforget.ml.federation import QuorumError, RecordedRound
+from fedforget.ml.federation import QuorumError
 from fedforget.ml.job import Job
 from fedforget.ml.network import derive_seed
 from fedforget.ml.records import Records
@@ -87,8 +87,7 @@ def _reference_and_relapse(job: Job, result: Weights, exact: bool) -> dict[str, 
         models = {"reference": job.kept("reference", str(seed), train_reference)}
         for done in range(0 if exact else RELAPSE_ROUNDS):
             job.report("auditing: training on", done / RELAPSE_ROUNDS)
-            # At the registered rate: a schedule's last rounds may hardly move the weights.
-            like = RecordedRound(federation.schedule[-1 - done % len(federation.schedule)].clients)
+            like = federation.late_round(done)
             weights = models.get("relapsed", result)
             models["relapsed"] = federation.train_round(weights, like, derive_seed(seed, done))
     except QuorumError:

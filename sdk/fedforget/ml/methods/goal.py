@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from fedforget.ml import utility
-from fedforget.ml.federation import RecordedRound, over_all
+from fedforget.ml.federation import over_all
 from fedforget.ml.job import Job
 from fedforget.ml.methods.tuning import holdout_meter
 from fedforget.ml.network import derive_seed
@@ -52,7 +52,7 @@ def accuracy_to_match(job: Job, gauge: Gauge, share: float, most_rounds: int) ->
     """
     federation, weights, best, done = job.federation, job.original, gauge.original, 0
     while done < most_rounds:
-        like = RecordedRound(federation.schedule[-1 - done % len(federation.schedule)].clients)
+        like = federation.late_round(done)
         weights = federation.train_round(weights, like, derive_seed(job.seed, "goal", done), share)
         done, reached = done + 1, gauge.accuracy(weights)
         if reached < best + (FIRST_GAIN if done == 1 else CLEAR_GAIN):
