@@ -14,7 +14,7 @@ from benchmarks.federations import Case, cached
 from benchmarks.placebos import placebos
 from fedforget.ml.audit.rules import PROOFS
 from fedforget.ml.audit.run import audit
-from fedforget.ml.job import Meter
+from fedforget.ml.federation.context import Meter
 
 COMMON = ["poisoned-client", "poisoned-records", "clean-client"]
 FAINT = ["clean-records", "one-record"]

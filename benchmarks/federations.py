@@ -13,12 +13,12 @@ import torch
 
 from benchmarks.settings import SETTINGS
 from fedforget.ml import datasets, simulation
-from fedforget.ml.federation import Federation, RecordedRound
-from fedforget.ml.job import History, Job, split_holdout
-from fedforget.ml.network import TRAINING_PASSES, Network, best_device, derive_seed
-from fedforget.ml.records import Records, seeded
-from fedforget.ml.sites.local import LocalSite
-from fedforget.ml.weights import Weights, flatten
+from fedforget.ml.federation.context import History, Job, split_holdout
+from fedforget.ml.federation.rounds import Federation, RecordedRound
+from fedforget.ml.federation.sites.local import LocalSite
+from fedforget.ml.models.network import TRAINING_PASSES, Network, best_device, derive_seed
+from fedforget.ml.models.records import Records, seeded
+from fedforget.ml.models.weights import Weights, flatten
 from fedforget.protocol.scope import Scope, hash_record_id
 
 ID_KEY = "00" * 32

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from benchmarks.federations import Case
-from fedforget.ml.job import Job
-from fedforget.ml.network import TRAINING_PASSES
-from fedforget.ml.records import Records, seeded
-from fedforget.ml.weights import Weights
+from fedforget.ml.federation.context import Job
+from fedforget.ml.models.network import TRAINING_PASSES
+from fedforget.ml.models.records import Records, seeded
+from fedforget.ml.models.weights import Weights
 
 LR_DECAY = 0.999  # as in their README
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import torch
 
-from fedforget.ml.job import Job
-from fedforget.ml.records import seeded
-from fedforget.ml.weights import Weights
+from fedforget.ml.federation.context import Job
+from fedforget.ml.models.records import seeded
+from fedforget.ml.models.weights import Weights
 from fedforget.protocol import orders
 
 SHORT_ASCENT_STEPS = 32

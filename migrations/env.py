@@ -4,9 +4,9 @@ from alembic import context
 from sqlalchemy import Connection
 
 import fedforget_server.app  # noqa: F401 - defines every table
-from fedforget_server.backend import Backend
-from fedforget_server.database import Table, UtcDateTime
-from fedforget_server.settings import Settings
+from fedforget_server.core.backend import Backend
+from fedforget_server.core.database import Table, UtcDateTime
+from fedforget_server.core.settings import Settings
 
 
 def render_item(kind: str, item: object, _: object) -> str | bool:

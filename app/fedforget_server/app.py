@@ -10,12 +10,21 @@ from fastapi import FastAPI
 
 from fedforget import __version__
 from fedforget.protocol.api.common import Problem
-from fedforget_server import background, health, problems
-from fedforget_server.access import routes as access
-from fedforget_server.audit import keys, log
-from fedforget_server.audit import routes as audit
-from fedforget_server.backend import Backend
-from fedforget_server.checkpoints import routes as checkpoints
+from fedforget_server import log
+from fedforget_server.api import (
+    actions,
+    audit_log,
+    checkpoints,
+    clients,
+    datasets,
+    health,
+    jobs,
+    models,
+    requests,
+    rounds,
+    site,
+    tokens,
+)
 from fedforget_server.console import (
     form_routes,
     log_routes,
@@ -23,24 +32,19 @@ from fedforget_server.console import (
     request_routes,
     session_routes,
 )
-from fedforget_server.datasets import routes as datasets
-from fedforget_server.jobs import reconciler
-from fedforget_server.jobs import routes as jobs
-from fedforget_server.limits import BodyLimit
-from fedforget_server.models import client_routes
-from fedforget_server.models import routes as models
-from fedforget_server.request_log import RequestLog
-from fedforget_server.requests import action_routes
-from fedforget_server.requests import routes as requests
-from fedforget_server.rounds import routes as rounds
-from fedforget_server.sites import routes as sites
+from fedforget_server.core import background, problems
+from fedforget_server.core.backend import Backend
+from fedforget_server.core.limits import BodyLimit
+from fedforget_server.core.request_log import RequestLog
+from fedforget_server.erasures import reconciler
+from fedforget_server.log import keys
 from fedforget_server.webhooks import delivery
 from fedforget_server.webhooks import routes as webhooks
 
 THREADS = 256  # each upload holds one for as long as it lasts
 FEATURES = (
-    *(models, client_routes, checkpoints, rounds, datasets),
-    *(requests, action_routes, jobs, sites, audit, access, webhooks, health),
+    *(models, clients, checkpoints, rounds, datasets),
+    *(requests, actions, jobs, site, audit_log, tokens, webhooks, health),
     *(session_routes, request_routes, form_routes, model_routes, log_routes),
 )
 PROBLEM: dict[str, Any] = {

@@ -5,8 +5,8 @@ import tempfile
 from pathlib import Path
 
 from fedforget_server.app import create_app
-from fedforget_server.backend import Backend
-from fedforget_server.settings import Settings
+from fedforget_server.core.backend import Backend
+from fedforget_server.core.settings import Settings
 
 
 def document() -> str:

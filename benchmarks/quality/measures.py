@@ -6,9 +6,9 @@ from statistics import mean
 import torch
 
 from benchmarks.federations import Case
-from fedforget.ml import statistics
-from fedforget.ml.records import Records, seeded
-from fedforget.ml.weights import Weights
+from fedforget.ml.measures import statistics
+from fedforget.ml.models.records import Records, seeded
+from fedforget.ml.models.weights import Weights
 
 MOST_RECORDS = 2000
 COLUMNS = {

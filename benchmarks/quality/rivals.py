@@ -8,11 +8,11 @@ from typing import Any
 
 from benchmarks.federations import Case
 from benchmarks.fedosd import fedosd
-from fedforget.ml.federation import RecordedRound
-from fedforget.ml.job import Job
+from fedforget.ml.federation.context import Job
+from fedforget.ml.federation.rounds import RecordedRound
 from fedforget.ml.methods.conda import contribution_ratio
-from fedforget.ml.network import derive_seed
-from fedforget.ml.weights import Weights, flatten, weighted_average, with_vector
+from fedforget.ml.models.network import derive_seed
+from fedforget.ml.models.weights import Weights, flatten, weighted_average, with_vector
 from fedforget.protocol import orders
 
 PGA_RADIUS, PGA_STEPS_BETWEEN_CHECKS, PGA_RECORDS_CHECKED = 1 / 3, 4, 100

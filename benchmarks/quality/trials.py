@@ -11,12 +11,12 @@ from benchmarks.federations import Case, cached
 from benchmarks.quality.measures import Measures, gap
 from benchmarks.quality.rivals import RIVALS, Rival
 from fedforget.ml.audit.run import audit
-from fedforget.ml.federation import RecordedRound
-from fedforget.ml.job import Job, Outcome
+from fedforget.ml.federation.context import Job, Outcome
+from fedforget.ml.federation.rounds import RecordedRound
 from fedforget.ml.methods.auto import auto
 from fedforget.ml.methods.conda import conda
 from fedforget.ml.methods.fedcare import fedcare
-from fedforget.ml.weights import Weights, is_finite
+from fedforget.ml.models.weights import Weights, is_finite
 from fedforget.protocol.parameters import AutoParameters, CondaParameters, FedcareParameters
 
 YARDSTICKS = 3

@@ -15,7 +15,7 @@ import torch
 
 from fedforget.client.model import Model
 from fedforget.ml import architectures
-from fedforget.ml.weights import Weights
+from fedforget.ml.models.weights import Weights
 from tests.support.processes import Server
 from tests.support.stack import Stack
 

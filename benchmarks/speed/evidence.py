@@ -11,8 +11,8 @@ from sqlalchemy import insert
 from benchmarks.speed.bench import MB, Bench, Row, medians, memory_growth, seconds, shown
 from benchmarks.speed.unlearning import recorded
 from fedforget.evidence import chain
-from fedforget_server.audit import log
-from fedforget_server.audit.tables import Event, EventClient
+from fedforget_server import log
+from fedforget_server.log.tables import Event, EventClient
 from tests.support.processes import Server, environment
 from tests.support.stack import Stack
 

@@ -7,11 +7,11 @@ import torch
 
 from benchmarks.speed.bench import CIFAR, FASHION, Bench, Row, medians, shown
 from fedforget.ml import architectures, simulation
-from fedforget.ml.generator import train_generator
-from fedforget.ml.network import Network
-from fedforget.ml.records import Records
-from fedforget.ml.sites.ascent import ascend
-from fedforget.ml.training import train_locally
+from fedforget.ml.federation.sites.ascent import ascend
+from fedforget.ml.models.generator import train_generator
+from fedforget.ml.models.network import Network
+from fedforget.ml.models.records import Records
+from fedforget.ml.models.training import train_locally
 from fedforget.protocol.orders import Ascend
 from fedforget.protocol.scope import Selection
 from fedforget.protocol.spec import Training

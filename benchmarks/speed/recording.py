@@ -11,8 +11,8 @@ import torch
 from benchmarks.speed.bench import CIFAR, FASHION, Bench, Row, register, seconds, shown
 from benchmarks.speed.loops import TRAINING
 from fedforget.ml import simulation
-from fedforget.ml.network import Network
-from fedforget.ml.records import Records
+from fedforget.ml.models.network import Network
+from fedforget.ml.models.records import Records
 from fedforget.recorder import Recorder
 
 CLIENTS = 10

@@ -12,7 +12,7 @@ from benchmarks.speed.bench import FASHION, Bench, Row, nudged, register, second
 from benchmarks.speed.unlearning import forget_and_download, recorded
 from fedforget.agent import SiteAgent
 from fedforget.client.model import Model
-from fedforget.ml.records import Records, seeded
+from fedforget.ml.models.records import Records, seeded
 from tests.support.processes import Server
 from tests.support.stack import Stack
 

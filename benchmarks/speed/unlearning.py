@@ -29,11 +29,11 @@ from benchmarks.speed.bench import (
 )
 from fedforget.client.model import Model
 from fedforget.ml import architectures
-from fedforget.ml.job import Meter
+from fedforget.ml.federation.context import Meter
 from fedforget.ml.methods.fedcare import fedcare
-from fedforget.ml.weights import Weights
+from fedforget.ml.models.weights import Weights
 from fedforget.protocol.parameters import FedcareParameters
-from fedforget_server.jobs import lifecycle
+from fedforget_server.erasures import lifecycle
 from fedforget_worker import execution
 from tests.support.processes import Server
 from tests.support.stack import Stack

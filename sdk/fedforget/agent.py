@@ -18,11 +18,11 @@ from torch.utils.data import Dataset
 from fedforget.client.tensors import record_ids
 from fedforget.client.transport import WORTH_RETRYING, Transport, path_of
 from fedforget.errors import FedforgetError, ServiceError, UnreachableError
-from fedforget.ml.network import Network, allowed_architectures
-from fedforget.ml.records import Records
-from fedforget.ml.sites.base import Reply
-from fedforget.ml.sites.local import LocalSite
-from fedforget.ml.weights import Weights, for_computing, for_saving
+from fedforget.ml.federation.sites.base import Reply
+from fedforget.ml.federation.sites.local import LocalSite
+from fedforget.ml.models.network import Network, allowed_architectures
+from fedforget.ml.models.records import Records
+from fedforget.ml.models.weights import Weights, for_computing, for_saving
 from fedforget.protocol.api.sites import Enrolment, ReplyIn, Work
 from fedforget.protocol.spec import listed
 

@@ -16,7 +16,7 @@ from fedforget.checkpoints.reading import WeightsLike
 from fedforget.client.model import Model
 from fedforget.client.tensors import plain_weights
 from fedforget.errors import FedforgetError, ServiceError, UnreachableError
-from fedforget.ml.weights import Weights
+from fedforget.ml.models.weights import Weights
 from fedforget.protocol.api.models import ModelOut
 
 logger = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from fedforget import FedforgetError
 from fedforget.checkpoints.converting import convert
 from fedforget.checkpoints.reading import read_weights
-from fedforget.ml.weights import for_saving
+from fedforget.ml.models.weights import for_saving
 from tests.support import networks
 
 

@@ -13,7 +13,7 @@ from sqlalchemy import select
 
 from fedforget.checkpoints.converting import convert
 from fedforget.ml import architectures, datasets, simulation
-from fedforget_server.rounds.tables import Update
+from fedforget_server.registry.tables.rounds import Update
 from tests.support.checks import need, read_arrays
 from tests.support.processes import ROOT, TOKEN, Process, Server, environment, free_port, wait_until
 

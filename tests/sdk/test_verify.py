@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from fedforget import VerificationError
 from fedforget.evidence import chain, statements
 from fedforget.evidence.verification import verify_file
-from fedforget_server.audit import keys
+from fedforget_server.log import keys
 from tests.support.federation import Tiny
 from tests.support.processes import run_cli
 

@@ -7,7 +7,7 @@ from sqlalchemy import update
 
 import fedforget
 from fedforget_server.access.tables import Token
-from fedforget_server.database import now
+from fedforget_server.core.database import now
 from tests.support.checks import refused
 from tests.support.federation import Tiny
 from tests.support.processes import Process

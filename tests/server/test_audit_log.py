@@ -7,7 +7,7 @@ from sqlalchemy import text
 from sqlalchemy.exc import DBAPIError
 
 from fedforget.evidence.verification import verify_file
-from fedforget_server.audit import log
+from fedforget_server import log
 from tests.support.federation import Tiny
 
 

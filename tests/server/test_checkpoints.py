@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from safetensors.torch import load
 
 from fedforget import VerificationError
-from fedforget_server.checkpoints.service import get_checkpoint
-from fedforget_server.problems import RangeError
-from fedforget_server.storage.transfers import byte_range
+from fedforget_server.core.problems import RangeError
+from fedforget_server.core.storage.transfers import byte_range
+from fedforget_server.registry.checkpoints import get_checkpoint
 from tests.support.federation import Tiny
 
 

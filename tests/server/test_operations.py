@@ -13,7 +13,7 @@ from standardwebhooks import Webhook
 
 from fedforget import ServiceError
 from fedforget.evidence.verification import verify_file
-from fedforget_server.jobs import lifecycle
+from fedforget_server.erasures import lifecycle
 from tests.support.checks import need, stored_keys
 from tests.support.federation import Tiny
 from tests.support.processes import ROOT, TOKEN, Server, run_cli

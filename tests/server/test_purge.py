@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 from sqlalchemy import text
 
 from fedforget.evidence.verification import verify_file
-from fedforget_server.purges import service as purges
-from fedforget_server.storage.stores import S3Store
+from fedforget_server.core.storage.stores import S3Store
+from fedforget_server.erasures import purge as purges
 from tests.support.checks import read_sums, refused, stored_keys
 from tests.support.federation import Tiny
 

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 from fedforget import JobError
 from fedforget.evidence.verification import verify_file
-from fedforget_server.requests.legal import due_date
+from fedforget_server.erasures.legal import due_date
 from tests.support.checks import refused
 
 ANYWAY = {"override_reason": "for the test"}

@@ -5,9 +5,9 @@ import pytest
 import torch
 from sqlalchemy import text
 
-from fedforget.ml.weights import weighted_average
-from fedforget_server.checkpoints.service import get_checkpoint
-from fedforget_server.rounds import history
+from fedforget.ml.models.weights import weighted_average
+from fedforget_server.registry import history
+from fedforget_server.registry.checkpoints import get_checkpoint
 from tests.support.checks import read_sums, refused, stored_keys
 from tests.support.federation import Tiny
 

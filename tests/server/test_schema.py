@@ -4,7 +4,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from fedforget_server import openapi
-from fedforget_server.database import Table
+from fedforget_server.core.database import Table
 from tests.support.processes import ROOT
 
 

@@ -3,8 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fedforget_server.backend import Backend
-from fedforget_server.signals import announce
+from fedforget_server.core.backend import Backend
+from fedforget_server.core.signals import announce
 from tests.support.federation import Tiny
 
 

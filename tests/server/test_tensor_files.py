@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from fedforget_server.storage import tensor_files
-from fedforget_server.storage.tensor_files import DTYPES, TensorFile
+from fedforget_server.core.storage import tensor_files
+from fedforget_server.core.storage.tensor_files import DTYPES, TensorFile
 
 layouts = st.dictionaries(
     st.text(min_size=1, max_size=8),

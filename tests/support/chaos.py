@@ -11,8 +11,8 @@ from sqlalchemy import select
 
 import fedforget
 from fedforget.evidence.verification import verify_file
-from fedforget_server.jobs import lifecycle
-from fedforget_server.jobs.tables import LEASED, Job
+from fedforget_server.erasures import lifecycle
+from fedforget_server.erasures.tables.jobs import LEASED, Job
 from tests.support.federation import Tiny
 from tests.support.processes import TOKEN, Server, wait_until
 

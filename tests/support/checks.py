@@ -7,9 +7,9 @@ from safetensors.numpy import load_file
 from sqlalchemy import select
 
 from fedforget import ServiceError
-from fedforget_server.checkpoints.service import get_checkpoint
-from fedforget_server.rounds import history
-from fedforget_server.storage.blobs import Blob
+from fedforget_server.core.storage.blobs import Blob
+from fedforget_server.registry import history
+from fedforget_server.registry.checkpoints import get_checkpoint
 
 
 def need(*programs):

@@ -8,9 +8,10 @@ from pathlib import Path
 import torch
 from safetensors.torch import load, load_file, save
 
-from fedforget.ml import architectures, datasets, simulation, statistics
-from fedforget.ml.network import Network
-from fedforget.ml.weights import for_saving, manifest_of
+from fedforget.ml import architectures, datasets, simulation
+from fedforget.ml.measures import statistics
+from fedforget.ml.models.network import Network
+from fedforget.ml.models.weights import for_saving, manifest_of
 from fedforget.protocol.spec import ModelSpec, Training
 from tests.support.processes import FACTORIES
 

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from fedforget.ml.federation import Federation, RecordedRound
-from fedforget.ml.job import Job
-from fedforget.ml.sites.local import LocalSite
+from fedforget.ml.federation.context import Job
+from fedforget.ml.federation.rounds import Federation, RecordedRound
+from fedforget.ml.federation.sites.local import LocalSite
 from fedforget.protocol.scope import Scope, hash_record_id
 
 ID_KEY = "00" * 32

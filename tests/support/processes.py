@@ -12,9 +12,9 @@ from pathlib import Path
 import httpx
 
 import fedforget
-from fedforget_server.backend import Backend
-from fedforget_server.jobs import lifecycle
-from fedforget_server.settings import Settings
+from fedforget_server.core.backend import Backend
+from fedforget_server.core.settings import Settings
+from fedforget_server.erasures import lifecycle
 from fedforget_worker import execution, tasks
 
 ROOT = Path(__file__).parents[2]

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from fedforget import JobError
-from fedforget.ml.network import Network
-from fedforget_server.jobs import lifecycle, reconciler
+from fedforget.ml.models.network import Network
+from fedforget_server.erasures import lifecycle, reconciler
 from fedforget_worker import execution
 from tests.support.checks import stored_keys
 from tests.support.federation import Tiny

@@ -7,8 +7,8 @@ from torch import nn
 
 from fedforget import JobError
 from fedforget.ml import architectures
-from fedforget.ml.network import Network
-from fedforget.ml.weights import manifest_of
+from fedforget.ml.models.network import Network
+from fedforget.ml.models.weights import manifest_of
 from fedforget.protocol.spec import BUILT_IN_ARCHITECTURES, ModelSpec
 from tests.support import networks
 from tests.support.federation import trained, unique_name

@@ -4,20 +4,20 @@ from sqlalchemy import select
 from sqlalchemy.orm import undefer
 
 from fedforget.errors import FedforgetError
-from fedforget.ml.federation import Federation, RecordedRound
-from fedforget.ml.job import Job, split_holdout
-from fedforget.ml.network import Network, allowed_architectures
-from fedforget.ml.records import Records
-from fedforget.ml.sites.base import Site
-from fedforget.ml.sites.local import LocalSite
-from fedforget.ml.weights import Weights
+from fedforget.ml.federation.context import Job, split_holdout
+from fedforget.ml.federation.rounds import Federation, RecordedRound
+from fedforget.ml.federation.sites.base import Site
+from fedforget.ml.federation.sites.local import LocalSite
+from fedforget.ml.models.network import Network, allowed_architectures
+from fedforget.ml.models.records import Records
+from fedforget.ml.models.weights import Weights
 from fedforget.protocol.parameters import Parameters
 from fedforget.protocol.scope import hash_record_id
-from fedforget_server.checkpoints.service import file_of
-from fedforget_server.checkpoints.tables import Checkpoint
-from fedforget_server.datasets import service as datasets
-from fedforget_server.requests import standing
-from fedforget_server.requests.lookup import get_request
+from fedforget_server.erasures import standing
+from fedforget_server.erasures.lookup import get_request
+from fedforget_server.registry import datasets
+from fedforget_server.registry.checkpoints import file_of
+from fedforget_server.registry.tables.checkpoints import Checkpoint
 from fedforget_worker.files import JobFiles
 from fedforget_worker.progress import Progress
 from fedforget_worker.remote_sites import Dispatcher, RemoteSite

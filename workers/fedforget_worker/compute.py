@@ -12,9 +12,9 @@ import threading
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
-from fedforget_server.backend import Backend
-from fedforget_server.jobs.lifecycle import Lease
-from fedforget_server.settings import Settings
+from fedforget_server.core.backend import Backend
+from fedforget_server.core.settings import Settings
+from fedforget_server.erasures.lifecycle import Lease
 from fedforget_worker import logs
 
 

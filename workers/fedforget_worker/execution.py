@@ -12,13 +12,13 @@ from urllib3.exceptions import HTTPError
 
 from fedforget.errors import FedforgetError
 from fedforget.ml.audit.run import audit
-from fedforget.ml.job import Job, Meter, Outcome
+from fedforget.ml.federation.context import Job, Meter, Outcome
 from fedforget.ml.methods.auto import auto, escalated
 from fedforget.ml.methods.conda import conda
 from fedforget.ml.methods.fedcare import fedcare
 from fedforget.ml.methods.retrain import retrain
-from fedforget.ml.network import TRAINING_PASSES, best_device
-from fedforget.ml.weights import Weights, as_registered, for_computing, is_finite
+from fedforget.ml.models.network import TRAINING_PASSES, best_device
+from fedforget.ml.models.weights import Weights, as_registered, for_computing, is_finite
 from fedforget.protocol.findings import Cost, Findings
 from fedforget.protocol.parameters import (
     AutoParameters,
@@ -28,18 +28,17 @@ from fedforget.protocol.parameters import (
     Parameters,
     RetrainParameters,
 )
-from fedforget_server.backend import Backend
-from fedforget_server.checkpoints.service import file_of, get_checkpoint
-from fedforget_server.jobs import publishing
-from fedforget_server.jobs.lifecycle import Lease
-from fedforget_server.requests import preflight
-from fedforget_server.requests.lookup import get_request
-from fedforget_server.requests.service import parameters_of, plan_for
+from fedforget_server.core.backend import Backend
+from fedforget_server.erasures import preflight, publishing
+from fedforget_server.erasures.lifecycle import Lease
+from fedforget_server.erasures.lookup import get_request
+from fedforget_server.erasures.requests import parameters_of, plan_for
+from fedforget_server.registry.checkpoints import file_of, get_checkpoint
 from fedforget_worker import assembly
-from fedforget_worker.account import write_account
 from fedforget_worker.compute import Failure
 from fedforget_worker.files import JobFiles
 from fedforget_worker.progress import Progress
+from fedforget_worker.report import write_account
 
 logger = logging.getLogger(__name__)
 

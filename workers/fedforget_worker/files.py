@@ -11,18 +11,18 @@ from sqlalchemy import select
 from torch import Tensor
 
 from fedforget.evidence.digests import json_sha256
-from fedforget.ml.job import History, ShelfKind
-from fedforget.ml.records import Records
-from fedforget.ml.weights import Weights, for_computing
+from fedforget.ml.federation.context import History, ShelfKind
+from fedforget.ml.models.records import Records
+from fedforget.ml.models.weights import Weights, for_computing
 from fedforget.protocol.spec import parameter_names
-from fedforget_server.backend import Backend
-from fedforget_server.datasets.files import RecordsFile
-from fedforget_server.jobs.lifecycle import Lease
-from fedforget_server.jobs.tables import Artifact
-from fedforget_server.requests.planning import Plan
-from fedforget_server.rounds import sums
-from fedforget_server.storage import tensor_files
-from fedforget_server.storage.blobs import Blob, Workspace, discard, keep
+from fedforget_server.core.backend import Backend
+from fedforget_server.core.storage import tensor_files
+from fedforget_server.core.storage.blobs import Blob, Workspace, discard, keep
+from fedforget_server.erasures.lifecycle import Lease
+from fedforget_server.erasures.planning import Plan
+from fedforget_server.erasures.tables.jobs import Artifact
+from fedforget_server.registry import sums
+from fedforget_server.registry.record_files import RecordsFile
 
 
 def _as_array(tensor: Tensor) -> tensor_files.Array:

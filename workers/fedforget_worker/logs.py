@@ -5,7 +5,7 @@ import logging
 import os
 from datetime import UTC, datetime
 
-from fedforget_server.request_log import request_id
+from fedforget_server.core.request_log import request_id
 
 
 class JsonLines(logging.Formatter):

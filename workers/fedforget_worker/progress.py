@@ -3,8 +3,8 @@
 import time
 from collections.abc import Sequence
 
-from fedforget_server.backend import Backend
-from fedforget_server.jobs.lifecycle import Lease
+from fedforget_server.core.backend import Backend
+from fedforget_server.erasures.lifecycle import Lease
 
 EVERY = 0.5
 

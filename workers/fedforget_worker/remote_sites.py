@@ -10,18 +10,18 @@ from pydantic import TypeAdapter
 from sqlalchemy import select
 
 from fedforget.errors import FedforgetError
-from fedforget.ml.sites.base import Inputs, Reply, SiteAbsentError
-from fedforget.ml.weights import Weights
+from fedforget.ml.federation.sites.base import Inputs, Reply, SiteAbsentError
+from fedforget.ml.models.weights import Weights
 from fedforget.protocol.api.sites import ReplyIn
 from fedforget.protocol.orders import Ascend, Gradient, Order, Train, TrainHead
 from fedforget.protocol.spec import mismatch
-from fedforget_server.audit import log
-from fedforget_server.database import new_id, now
-from fedforget_server.models import clients
-from fedforget_server.signals import LOOK_ANYWAY_AFTER, announce
-from fedforget_server.sites import service
+from fedforget_server import log
+from fedforget_server.core.database import new_id, now
+from fedforget_server.core.signals import LOOK_ANYWAY_AFTER, announce
+from fedforget_server.core.storage.blobs import Blob
+from fedforget_server.registry import clients
+from fedforget_server.sites import orders
 from fedforget_server.sites.tables import SiteWork
-from fedforget_server.storage.blobs import Blob
 from fedforget_worker.files import JobFiles
 from fedforget_worker.progress import Progress
 
@@ -52,7 +52,7 @@ class Dispatcher:
                 inputs={name: {"key": b.key, "sha256": b.sha256} for name, b in blobs.items()},
             )
             db.add(work)
-            announce(db, service.work_topic(self._model.name, client))
+            announce(db, orders.work_topic(self._model.name, client))
             if inputs and client not in self._engaged:
                 self._engaged.add(client)
                 log.record(
@@ -83,7 +83,7 @@ class Dispatcher:
         weights = self._files.weights(work.tensors) if work.answered and work.tensors else {}
         with self._backend.write() as db:
             self._files.lease.job(db)
-            service.remove(db, service.get_work(db, work_id, self._model.name, client))
+            orders.remove(db, orders.get_work(db, work_id, self._model.name, client))
         if not work.answered:
             raise SiteAbsentError(client)
         answer = ReplyIn.model_validate(work.reply)
@@ -103,7 +103,7 @@ class Dispatcher:
             while True:
                 with self._backend.read() as db:
                     self._files.lease.job(db)
-                    work = service.get_work(db, work_id, self._model.name, client)
+                    work = orders.get_work(db, work_id, self._model.name, client)
                     seen_at = clients.require(db, self._model.name, [client])[0].agent_seen_at
                     waiting_for = sorted(db.scalars(unanswered))
                 if work.answered or now() - max(sent_at, seen_at or sent_at) > self._deadline:

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from celery.worker import WorkController
 from sqlalchemy.exc import DBAPIError
 
-from fedforget_server.backend import Backend
-from fedforget_server.jobs import lifecycle
-from fedforget_server.jobs.lifecycle import Lease, LeaseLostError
+from fedforget_server.core.backend import Backend
+from fedforget_server.erasures import lifecycle
+from fedforget_server.erasures.lifecycle import Lease, LeaseLostError
 from fedforget_worker.compute import ComputeProcess, Failure
 
 logger = logging.getLogger(__name__)

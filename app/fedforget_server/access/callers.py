@@ -9,10 +9,10 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from sqlalchemy import bindparam
 
 from fedforget.protocol.api.access import Role
-from fedforget_server.access import service
+from fedforget_server.access import tokens
 from fedforget_server.access.tables import Token
-from fedforget_server.backend import Backend, BackendDep
-from fedforget_server.problems import ForbiddenError, UnauthorizedError
+from fedforget_server.core.backend import Backend, BackendDep
+from fedforget_server.core.problems import ForbiddenError, UnauthorizedError
 
 Credentials = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
 
@@ -31,15 +31,15 @@ class Caller:
 
 # Built once: building a statement takes longer than running it, and every call runs this one.
 _LIVE_TOKEN = (
-    service.live_tokens()
+    tokens.live_tokens()
     .where(Token.secret_sha256 == bindparam("digest"))
     .with_only_columns(Token.id, Token.role, Token.models, Token.client)
 )
 
 
 def identify(backend: Backend, secret: str) -> Caller:
-    digest, admin = service.digest(secret), backend.settings.admin_token
-    if admin and secrets.compare_digest(digest, service.digest(admin.get_secret_value())):
+    digest, admin = tokens.digest(secret), backend.settings.admin_token
+    if admin and secrets.compare_digest(digest, tokens.digest(admin.get_secret_value())):
         return Caller("admin", "admin")
     with backend.read() as db:
         token = db.connection().execute(_LIVE_TOKEN, {"digest": digest}).first()

@@ -4,7 +4,7 @@ from sqlalchemy import String
 from sqlalchemy.orm import Mapped, mapped_column
 
 from fedforget.protocol.api.access import Role
-from fedforget_server.database import Table
+from fedforget_server.core.database import Table
 
 
 class Token(Table):

@@ -6,12 +6,12 @@ from fastapi import Depends, Request, Response
 from pydantic import ValidationError
 
 from fedforget.protocol.api.requests import SCOPE_FIELDS, Ground, UnlearnRequestIn
-from fedforget_server.backend import Backend, BackendDep
 from fedforget_server.console import pages
 from fedforget_server.console.pages import Operating, Visitor
-from fedforget_server.models.service import visible_to
-from fedforget_server.problems import RefusalError, describe_faults
-from fedforget_server.requests import service
+from fedforget_server.core.backend import Backend, BackendDep
+from fedforget_server.core.problems import RefusalError, describe_faults
+from fedforget_server.erasures import requests
+from fedforget_server.registry.models import visible_to
 
 router = pages.page_router()
 
@@ -51,9 +51,9 @@ def check_or_file(
     try:
         body = UnlearnRequestIn.model_validate(given)
         if "file" not in form:
-            preflight = service.preview(backend, body, visitor.caller)
+            preflight = requests.preview(backend, body, visitor.caller)
             return _page(visitor, backend, form, preflight=preflight)
-        request_id = service.accept(backend, body, visitor.caller, None)
+        request_id = requests.accept(backend, body, visitor.caller, None)
     except ValidationError as error:
         return _page(visitor, backend, form, 422, error=describe_faults(error.errors()))
     except RefusalError as refusal:

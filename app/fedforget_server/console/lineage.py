@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
 
-from fedforget_server.checkpoints.tables import Checkpoint
+from fedforget_server.registry.tables.checkpoints import Checkpoint
 
 
 @dataclass

@@ -8,13 +8,13 @@ from pydantic import ValidationError
 from fedforget.errors import VerificationError
 from fedforget.evidence import chain, statements
 from fedforget.protocol.api.log import LogFilters
-from fedforget_server.audit import export, keys
-from fedforget_server.audit import routes as api
-from fedforget_server.backend import BackendDep
+from fedforget_server.api import audit_log as api
 from fedforget_server.console import pages
 from fedforget_server.console.pages import Reading
-from fedforget_server.paging import PagingDep
-from fedforget_server.problems import describe_faults
+from fedforget_server.core.backend import BackendDep
+from fedforget_server.core.paging import PagingDep
+from fedforget_server.core.problems import describe_faults
+from fedforget_server.log import export, keys
 
 router = pages.page_router()
 

@@ -14,8 +14,8 @@ from fastapi.routing import APIRoute
 from jinja2 import Environment, PackageLoader
 
 from fedforget_server.access.callers import OPERATORS, READERS, Allow, Caller
-from fedforget_server.backend import BackendDep
-from fedforget_server.problems import (
+from fedforget_server.core.backend import BackendDep
+from fedforget_server.core.problems import (
     ForbiddenError,
     RefusalError,
     UnauthorizedError,

@@ -8,15 +8,15 @@ from sqlalchemy import case
 
 from fedforget.protocol.api.common import Id, Text
 from fedforget.protocol.api.requests import FINISHED, ActionIn, PromoteIn
-from fedforget_server.backend import BackendDep
+from fedforget_server.api import actions
+from fedforget_server.api import requests as api
 from fedforget_server.console import pages
 from fedforget_server.console.pages import Operating, Reading
-from fedforget_server.database import now
-from fedforget_server.requests import action_routes as actions
-from fedforget_server.requests import routes as api
-from fedforget_server.requests.lookup import present, visible_to
-from fedforget_server.requests.tables import UnlearnRequest
-from fedforget_server.storage.transfers import TransferDep
+from fedforget_server.core.backend import BackendDep
+from fedforget_server.core.database import now
+from fedforget_server.core.storage.transfers import TransferDep
+from fedforget_server.erasures.lookup import present, visible_to
+from fedforget_server.erasures.tables.requests import UnlearnRequest
 
 router = pages.page_router()
 

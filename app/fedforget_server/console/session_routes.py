@@ -6,11 +6,11 @@ from typing import Annotated
 from fastapi import Form, Request, Response
 
 from fedforget_server.access.callers import READERS
-from fedforget_server.backend import BackendDep
 from fedforget_server.console import pages
 from fedforget_server.console.pages import COOKIE, Reading
-from fedforget_server.problems import RefusalError
-from fedforget_server.reports.page import STYLE
+from fedforget_server.core.backend import BackendDep
+from fedforget_server.core.problems import RefusalError
+from fedforget_server.erasures.reports.page import STYLE
 
 router = pages.page_router()
 

@@ -3,8 +3,8 @@ from typing import Any
 from sqlalchemy import ForeignKey, Index
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
-from fedforget_server.database import Table, new_id
-from fedforget_server.storage.blobs import Blob
+from fedforget_server.core.database import Table, new_id
+from fedforget_server.core.storage.blobs import Blob
 
 
 class SiteWork(Table):

@@ -10,9 +10,9 @@ from sqlalchemy.orm import Session
 from standardwebhooks import Webhook as Signer
 
 from fedforget.protocol.api import log as wire
-from fedforget_server.audit.tables import Event
-from fedforget_server.backend import Backend
-from fedforget_server.database import now
+from fedforget_server.core.backend import Backend
+from fedforget_server.core.database import now
+from fedforget_server.log.tables import Event
 from fedforget_server.webhooks.tables import Webhook
 
 logger = logging.getLogger(__name__)

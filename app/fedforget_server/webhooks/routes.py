@@ -6,10 +6,10 @@ from sqlalchemy import select
 
 from fedforget.protocol.api.access import NewWebhook, WebhookIn, WebhookOut
 from fedforget.protocol.api.common import Id, Page
+from fedforget_server import log
 from fedforget_server.access.callers import Admin
-from fedforget_server.audit import log
-from fedforget_server.backend import BackendDep
-from fedforget_server.paging import PagingDep
+from fedforget_server.core.backend import BackendDep
+from fedforget_server.core.paging import PagingDep
 from fedforget_server.webhooks.tables import Webhook
 
 router = APIRouter(prefix="/webhooks", tags=["access"])

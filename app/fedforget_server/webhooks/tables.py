@@ -2,7 +2,7 @@ from datetime import datetime
 
 from sqlalchemy.orm import Mapped, mapped_column
 
-from fedforget_server.database import Table, new_id, now
+from fedforget_server.core.database import Table, new_id, now
 
 
 class Webhook(Table):

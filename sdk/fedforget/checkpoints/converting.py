@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from fedforget.checkpoints import keys
 from fedforget.checkpoints.reading import ORDER, SUFFIXES, Saved, read
 from fedforget.errors import FedforgetError
-from fedforget.ml.weights import Weights, for_saving
+from fedforget.ml.models.weights import Weights, for_saving
 from fedforget.protocol.spec import listed
 
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from fedforget.checkpoints import keys
 from fedforget.errors import FedforgetError
-from fedforget.ml.weights import Weights
+from fedforget.ml.models.weights import Weights
 from fedforget.protocol.spec import listed
 
 WeightsLike: TypeAlias = nn.Module | Mapping[str, Any] | Sequence[Any] | str | os.PathLike[str]

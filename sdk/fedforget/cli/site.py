@@ -35,7 +35,7 @@ def site(
 
 def _from_file(path: Path) -> tuple[Any, Any]:
     from fedforget.client.tensors import read_records
-    from fedforget.ml.records import Records
+    from fedforget.ml.models.records import Records
 
     inputs, labels, ids = read_records(path)
     return Records.of(inputs, labels), ids

@@ -16,8 +16,8 @@ from fedforget.checkpoints.keys import plain_name
 from fedforget.checkpoints.reading import WeightsLike, read_weights
 from fedforget.errors import FedforgetError
 from fedforget.ml import architectures
-from fedforget.ml.network import fingerprint_input, logits_of
-from fedforget.ml.weights import Weights, for_saving, manifest_of
+from fedforget.ml.models.network import fingerprint_input, logits_of
+from fedforget.ml.models.weights import Weights, for_saving, manifest_of
 from fedforget.protocol.spec import Manifest, mismatch
 
 

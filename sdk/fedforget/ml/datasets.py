@@ -9,7 +9,7 @@ from sklearn import datasets as bundled
 from torch import Tensor
 
 from fedforget.errors import FedforgetError
-from fedforget.ml.records import Records, seeded
+from fedforget.ml.models.records import Records, seeded
 
 DOWNLOADED = {
     "mnist": "MNIST",

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from fedforget.ml import architectures
-from fedforget.ml.network import Network, derive_seed
-from fedforget.ml.records import Records, seeded
-from fedforget.ml.training import train_locally
-from fedforget.ml.weights import Weights, manifest_of, weighted_average
+from fedforget.ml.models.network import Network, derive_seed
+from fedforget.ml.models.records import Records, seeded
+from fedforget.ml.models.training import train_locally
+from fedforget.ml.models.weights import Weights, manifest_of, weighted_average
 from fedforget.protocol.spec import ModelSpec, Training
 
 FEWEST_RECORDS = 20

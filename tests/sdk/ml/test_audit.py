@@ -8,11 +8,11 @@ from sklearn.metrics import roc_auc_score
 
 from benchmarks import audit as benchmark
 from benchmarks.federations import Case
-from fedforget.ml import statistics
 from fedforget.ml.audit import rules
 from fedforget.ml.audit.rules import Subject
 from fedforget.ml.audit.run import audit
-from fedforget.ml.job import split_holdout
+from fedforget.ml.federation.context import split_holdout
+from fedforget.ml.measures import statistics
 from fedforget.ml.methods.retrain import retrain
 from fedforget.protocol.findings import Estimate
 from fedforget.protocol.scope import Scope

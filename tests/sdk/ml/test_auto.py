@@ -5,17 +5,18 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedforget.ml import muon, simulation
-from fedforget.ml.federation import Federation, RecordedRound
-from fedforget.ml.job import Job, Meter
-from fedforget.ml.lockstep import Lockstep
+from fedforget.ml import simulation
+from fedforget.ml.federation.context import Job, Meter
+from fedforget.ml.federation.lockstep import Lockstep
+from fedforget.ml.federation.rounds import Federation, RecordedRound
+from fedforget.ml.federation.sites.gradient import mean_gradient, next_records
+from fedforget.ml.federation.sites.local import LocalSite
 from fedforget.ml.methods import fast_retrain
 from fedforget.ml.methods.auto import auto
 from fedforget.ml.methods.retrain import retrain
-from fedforget.ml.network import TRAINING_PASSES, Network
-from fedforget.ml.records import Records, seeded
-from fedforget.ml.sites.gradient import mean_gradient, next_records
-from fedforget.ml.sites.local import LocalSite
+from fedforget.ml.models import muon
+from fedforget.ml.models.network import TRAINING_PASSES, Network
+from fedforget.ml.models.records import Records, seeded
 from fedforget.protocol.orders import FEWEST_IN_GRADIENT, Gradient
 from fedforget.protocol.parameters import AutoParameters
 from fedforget.protocol.scope import Scope, Selection

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedforget.ml.job import History
+from fedforget.ml.federation.context import History
 from fedforget.ml.methods.conda import contribution_ratio, dampen
 
 tensor = torch.tensor

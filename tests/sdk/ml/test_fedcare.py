@@ -6,14 +6,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedforget.ml.audit.run import audit
-from fedforget.ml.generator import Generator, load_generator, total_variation, train_generator
 from fedforget.ml.methods.auto import auto
 from fedforget.ml.methods.fedcare import fedcare
 from fedforget.ml.methods.recovery import recover
-from fedforget.ml.network import Network
-from fedforget.ml.projection import without_conflict
-from fedforget.ml.records import seeded
-from fedforget.ml.weights import flatten, for_computing
+from fedforget.ml.models.generator import (
+    Generator,
+    load_generator,
+    total_variation,
+    train_generator,
+)
+from fedforget.ml.models.network import Network
+from fedforget.ml.models.projection import without_conflict
+from fedforget.ml.models.records import seeded
+from fedforget.ml.models.weights import flatten, for_computing
 from fedforget.protocol.parameters import AutoParameters, FedcareParameters
 from fedforget.protocol.scope import Scope
 from tests.support.federation import trained

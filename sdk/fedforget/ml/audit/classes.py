@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fedforget.ml import statistics
+from fedforget.ml.measures import statistics
 from fedforget.protocol.findings import Estimate
 
 MOST_FEATURE_RECORDS = 2000

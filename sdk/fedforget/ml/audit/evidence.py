@@ -4,13 +4,14 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from fedforget.ml import statistics, utility
-from fedforget.ml.audit import classes, membership, rules
+from fedforget.ml.audit import classes, rules
 from fedforget.ml.audit.rules import Subject
-from fedforget.ml.federation import MOST_SCORED, over_all
-from fedforget.ml.job import Job
-from fedforget.ml.records import Records, seeded
-from fedforget.ml.weights import Weights
+from fedforget.ml.federation import utility
+from fedforget.ml.federation.context import Job
+from fedforget.ml.federation.rounds import MOST_SCORED, over_all
+from fedforget.ml.measures import membership, statistics
+from fedforget.ml.models.records import Records, seeded
+from fedforget.ml.models.weights import Weights
 from fedforget.protocol import orders
 from fedforget.protocol.findings import Accuracy, ByModel, Check, Utility
 from fedforget.protocol.orders import FEWEST_SCORED

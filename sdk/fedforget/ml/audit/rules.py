@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from fedforget.ml.utility import TOLERANCE
+from fedforget.ml.federation.utility import TOLERANCE
 from fedforget.protocol.findings import ByModel, Check, Estimate, Outcome, Rule, Utility, Verdict
 
 MEMBERSHIP_RULES = {

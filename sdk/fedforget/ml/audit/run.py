@@ -6,11 +6,11 @@ from functools import partial
 from fedforget.ml.audit import rules
 from fedforget.ml.audit.evidence import Evidence
 from fedforget.ml.audit.short_rounds import train_in_short_rounds
-from fedforget.ml.federation import QuorumError
-from fedforget.ml.job import Job
-from fedforget.ml.network import derive_seed
-from fedforget.ml.records import Records
-from fedforget.ml.weights import Weights, is_finite
+from fedforget.ml.federation.context import Job
+from fedforget.ml.federation.rounds import QuorumError
+from fedforget.ml.models.network import derive_seed
+from fedforget.ml.models.records import Records
+from fedforget.ml.models.weights import Weights, is_finite
 from fedforget.protocol.findings import Findings, NotRun
 from fedforget.protocol.orders import FEWEST_SCORED
 

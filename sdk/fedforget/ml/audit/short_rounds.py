@@ -7,9 +7,9 @@ together, and momentum at the server carries what their short runs cannot build 
 from collections.abc import Callable
 from dataclasses import replace
 
-from fedforget.ml.federation import Federation
-from fedforget.ml.network import derive_seed
-from fedforget.ml.weights import Weights, flatten, with_vector
+from fedforget.ml.federation.rounds import Federation
+from fedforget.ml.models.network import derive_seed
+from fedforget.ml.models.weights import Weights, flatten, with_vector
 from fedforget.protocol.spec import Training
 
 FEWEST_EXCHANGES = 24

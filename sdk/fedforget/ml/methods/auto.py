@@ -7,8 +7,8 @@ Training such weights costs less than repairing an edit, so an edit is only the 
 from dataclasses import replace
 
 from fedforget.errors import FedforgetError
-from fedforget.ml import utility
-from fedforget.ml.job import Job, Outcome
+from fedforget.ml.federation import utility
+from fedforget.ml.federation.context import Job, Outcome
 from fedforget.ml.methods.conda import conda
 from fedforget.ml.methods.fast_retrain import FastRetraining
 from fedforget.ml.methods.fedcare import fedcare

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from fedforget.errors import FedforgetError
-from fedforget.ml.job import History, Job, Outcome
+from fedforget.ml.federation.context import History, Job, Outcome
 from fedforget.ml.methods.recovery import recover
 from fedforget.ml.methods.tuning import holdout_meter, is_slight
-from fedforget.ml.weights import Weights, flatten, with_vector
+from fedforget.ml.models.weights import Weights, flatten, with_vector
 from fedforget.protocol.parameters import CondaParameters
 
 # Shares of the weights to try, from 0.01% to 20%.

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 import torch
 
-from fedforget.ml.job import Job, Outcome
-from fedforget.ml.lockstep import Lockstep, Position
+from fedforget.ml.federation.context import Job, Outcome
+from fedforget.ml.federation.lockstep import Lockstep, Position
+from fedforget.ml.federation.sites.head import RECORDS_PER_CLASS
 from fedforget.ml.methods.goal import accuracy_to_match, gauge_for
 from fedforget.ml.methods.recovery import recover
-from fedforget.ml.network import TRAINING_PASSES, derive_seed
-from fedforget.ml.sites.head import RECORDS_PER_CLASS
-from fedforget.ml.weights import Weights, between, is_finite
+from fedforget.ml.models.network import TRAINING_PASSES, derive_seed
+from fedforget.ml.models.weights import Weights, between, is_finite
 from fedforget.protocol.orders import FEWEST_IN_GRADIENT
 
 # Costs are shares of a full retraining.

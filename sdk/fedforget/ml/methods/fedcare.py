@@ -7,14 +7,14 @@ from typing import Any
 import torch
 
 from fedforget.errors import FedforgetError
-from fedforget.ml.federation import over_all
-from fedforget.ml.generator import train_generator
-from fedforget.ml.job import Job, Meter, Outcome
+from fedforget.ml.federation.context import Job, Meter, Outcome
+from fedforget.ml.federation.rounds import over_all
+from fedforget.ml.federation.sites.base import Inputs
 from fedforget.ml.methods.recovery import recover
 from fedforget.ml.methods.tuning import holdout_meter, is_slight
-from fedforget.ml.network import Network, derive_seed
-from fedforget.ml.sites.base import Inputs
-from fedforget.ml.weights import Weights, flatten, with_vector
+from fedforget.ml.models.generator import train_generator
+from fedforget.ml.models.network import Network, derive_seed
+from fedforget.ml.models.weights import Weights, flatten, with_vector
 from fedforget.protocol import orders
 from fedforget.protocol.orders import GeneratorNorm
 from fedforget.protocol.parameters import FedcareParameters

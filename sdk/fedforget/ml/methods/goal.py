@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from fedforget.ml import utility
-from fedforget.ml.federation import over_all
-from fedforget.ml.job import Job
+from fedforget.ml.federation import utility
+from fedforget.ml.federation.context import Job
+from fedforget.ml.federation.rounds import over_all
 from fedforget.ml.methods.tuning import holdout_meter
-from fedforget.ml.network import derive_seed
-from fedforget.ml.weights import Weights, is_finite
+from fedforget.ml.models.network import derive_seed
+from fedforget.ml.models.weights import Weights, is_finite
 
 RECORDS_CHECKED_AT_SITES = 1500
 CLEAR_GAIN = 0.01

@@ -1,9 +1,9 @@
 """FedCARE's recovery (section 3.3): train only the head, and never back toward the original."""
 
-from fedforget.ml.job import Job
-from fedforget.ml.network import derive_seed
-from fedforget.ml.projection import without_conflict
-from fedforget.ml.weights import Weights, flatten, with_vector
+from fedforget.ml.federation.context import Job
+from fedforget.ml.models.network import derive_seed
+from fedforget.ml.models.projection import without_conflict
+from fedforget.ml.models.weights import Weights, flatten, with_vector
 from fedforget.protocol import orders
 
 

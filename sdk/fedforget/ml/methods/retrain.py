@@ -2,8 +2,8 @@
 
 import torch
 
-from fedforget.ml.job import Job, Outcome
-from fedforget.ml.network import derive_seed
+from fedforget.ml.federation.context import Job, Outcome
+from fedforget.ml.models.network import derive_seed
 
 ROUNDS_DONE = "/rounds-done"  # beside the weights; no module's tensor has such a name
 

@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from fedforget.ml import statistics, utility
-from fedforget.ml.job import Job
-from fedforget.ml.records import Records
-from fedforget.ml.weights import Weights
+from fedforget.ml.federation import utility
+from fedforget.ml.federation.context import Job
+from fedforget.ml.measures import statistics
+from fedforget.ml.models.records import Records
+from fedforget.ml.models.weights import Weights
 from fedforget.protocol.findings import Estimate
 
 FEWEST_RECORDS, MOST_RECORDS = 500, 3000

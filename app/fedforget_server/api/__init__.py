@@ -1,0 +1,1 @@
+"""The HTTP routes. They are thin: the rules live in the layers below."""

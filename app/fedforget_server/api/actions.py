@@ -1,0 +1,87 @@
+"""What can be done with a request once it is filed. `{"dry_run": true}` previews."""
+
+from fastapi import APIRouter
+
+from fedforget.protocol.api.common import Id
+from fedforget.protocol.api.requests import (
+    ActionIn,
+    ExtensionIn,
+    LegalHoldIn,
+    PromoteIn,
+    Promotion,
+    Purge,
+    UnlearnRequestOut,
+)
+from fedforget_server.access.callers import Operator
+from fedforget_server.api.requests import show
+from fedforget_server.core.backend import BackendDep
+from fedforget_server.core.idempotency import IdempotencyKey
+from fedforget_server.erasures import legal, lifecycle, promotion, purge, requests
+from fedforget_server.erasures.lookup import get_request
+
+router = APIRouter(prefix="/unlearn-requests/{request_id}", tags=["requests"])
+
+ACT, PROMOTE = ActionIn(), PromoteIn()  # no body means: do it
+
+
+@router.post("/cancel")
+def cancel_request(
+    request_id: Id, caller: Operator, backend: BackendDep, body: ActionIn = ACT
+) -> UnlearnRequestOut:
+    """Withdraw it, at any time before its promotion."""
+    with backend.write() as db:
+        requests.cancel(db, get_request(db, request_id, caller), caller.id, dry_run=body.dry_run)
+    return show(backend, request_id, caller)
+
+
+@router.post("/retry")
+def retry_request(
+    request_id: Id,
+    caller: Operator,
+    backend: BackendDep,
+    body: ActionIn = ACT,
+    idempotency_key: IdempotencyKey = None,
+) -> UnlearnRequestOut:
+    """Run it again, from the model as it is now."""
+    with backend.write() as db:
+        requests.retry(db, request_id, caller, idempotency_key, dry_run=body.dry_run)
+    request = show(backend, request_id, caller)
+    lifecycle.wake(backend, request.model)
+    return request
+
+
+@router.post("/promote")
+def promote_request(
+    request_id: Id, caller: Operator, backend: BackendDep, body: PromoteIn = PROMOTE
+) -> Promotion:
+    """Make its result the model's head."""
+    with backend.write() as db:
+        return promotion.promote(db, get_request(db, request_id, caller), body, caller.id)
+
+
+@router.post("/purge")
+def purge_request(
+    request_id: Id, caller: Operator, backend: BackendDep, body: ActionIn = ACT
+) -> Purge:
+    """Destroy what the data went into. If this is interrupted, send it again."""
+    show(backend, request_id, caller)
+    return purge.purge(backend, request_id, caller.id, dry_run=body.dry_run)
+
+
+@router.put("/extension")
+def extend_deadline(
+    request_id: Id, body: ExtensionIn, caller: Operator, backend: BackendDep
+) -> UnlearnRequestOut:
+    with backend.write() as db:
+        legal.extend(db, get_request(db, request_id, caller), body, caller.id)
+    return show(backend, request_id, caller)
+
+
+@router.put("/legal-hold")
+def set_legal_hold(
+    request_id: Id, body: LegalHoldIn, caller: Operator, backend: BackendDep
+) -> UnlearnRequestOut:
+    """While any of a model's requests is held, nothing of that model is purged."""
+    with backend.write() as db:
+        legal.set_hold(db, get_request(db, request_id, caller), body, caller.id)
+    return show(backend, request_id, caller)

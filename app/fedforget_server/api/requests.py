@@ -1,0 +1,146 @@
+"""Filing a request, and reading it and its results."""
+
+from datetime import date
+from functools import partial
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Header, Query, Response
+from fastapi.responses import JSONResponse
+
+from fedforget.protocol.api.common import Id, ModelName, Page
+from fedforget.protocol.api.requests import (
+    FINISHED,
+    Preflight,
+    ScopeOpening,
+    State,
+    UnlearnRequestIn,
+    UnlearnRequestOut,
+)
+from fedforget_server.access.callers import Caller, Operator, Reader
+from fedforget_server.core.backend import Backend, BackendDep
+from fedforget_server.core.database import now
+from fedforget_server.core.idempotency import IdempotencyKey
+from fedforget_server.core.paging import PagingDep
+from fedforget_server.core.polling import Wait, poll
+from fedforget_server.core.problems import ConflictError, GoneError
+from fedforget_server.core.storage.transfers import GIVES_TENSORS, TransferDep
+from fedforget_server.erasures import requests
+from fedforget_server.erasures.lookup import (
+    get_request,
+    present,
+    record_event,
+    result_id,
+    visible_to,
+)
+from fedforget_server.erasures.reports import page
+from fedforget_server.erasures.tables.jobs import Job
+from fedforget_server.erasures.tables.requests import UnlearnRequest
+from fedforget_server.registry import checkpoints
+
+router = APIRouter(prefix="/unlearn-requests", tags=["requests"])
+
+
+def show(backend: Backend, request_id: str, caller: Caller) -> UnlearnRequestOut:
+    with backend.read() as db:
+        return present(db, get_request(db, request_id, caller))
+
+
+@router.post(
+    "", status_code=202, responses={200: {"model": Preflight, "description": "For a dry run."}}
+)
+def create_unlearn_request(
+    body: UnlearnRequestIn,
+    caller: Operator,
+    backend: BackendDep,
+    response: Response,
+    idempotency_key: IdempotencyKey = None,
+) -> UnlearnRequestOut | Preflight:
+    """Ask for clients, some of a client's records, or classes to be forgotten."""
+    if body.dry_run:
+        response.status_code = 200
+        return requests.preview(backend, body, caller)
+    request_id = requests.accept(backend, body, caller, idempotency_key)
+    response.headers["Location"] = f"/unlearn-requests/{request_id}"
+    return show(backend, request_id, caller)
+
+
+@router.get("")
+def list_unlearn_requests(
+    caller: Reader,
+    backend: BackendDep,
+    paging: PagingDep,
+    model: ModelName | None = None,
+    state: State | None = None,
+    due_by: Annotated[date | None, Query(description="Not purged, and due by this day.")] = None,
+    overdue: Annotated[bool, Query(description="Not purged, and due before today.")] = False,
+) -> Page[UnlearnRequestOut]:
+    query = visible_to(caller)
+    if model:
+        query = query.filter_by(model_name=model)
+    if due_by or overdue:
+        query = query.filter_by(cancelled=False, purged_at=None)
+    if due_by:
+        query = query.where(UnlearnRequest.due_on <= due_by)
+    if overdue:
+        query = query.where(UnlearnRequest.due_on < now().date())
+    if state:
+        query = query.filter_by(cancelled=state == "cancelled")
+    if state and state != "cancelled":
+        query = query.where(UnlearnRequest.job.has(Job.state == state))
+    with backend.read() as db:
+        return paging.page(db, query, UnlearnRequest.position, partial(present, db))
+
+
+@router.get("/{request_id}")
+async def get_unlearn_request(
+    request_id: Id, caller: Reader, backend: BackendDep, wait: Wait = 0
+) -> UnlearnRequestOut:
+    """With `wait`, the answer comes as soon as the job has ended."""
+    look = partial(show, backend, request_id, caller)
+    return await poll(backend, request_id, look, lambda seen: seen.state in FINISHED, wait)
+
+
+@router.get("/{request_id}/checkpoint", **GIVES_TENSORS)
+def download_result(
+    request_id: Id, caller: Operator, backend: BackendDep, transfer: TransferDep
+) -> Response:
+    """The result, whatever its verdict."""
+    with backend.write() as db:
+        checkpoint = checkpoints.get_checkpoint(db, result_id(get_request(db, request_id, caller)))
+        blob = checkpoints.record_download(db, checkpoint, caller, request_id)
+    return transfer.send(blob, checkpoint.id)
+
+
+@router.get("/{request_id}/report", responses={200: {"content": {"text/html": {}}}})
+def get_report(
+    request_id: Id, caller: Reader, backend: BackendDep, accept: Annotated[str, Header()] = ""
+) -> Response:
+    """The signed report, as a DSSE envelope; or, when HTML is asked for, a page drawn from it."""
+    with backend.write() as db:
+        request = get_request(db, request_id, caller)
+        result_id(request)
+        record_event(db, caller.id, "report.downloaded", request, job=request.job_id)
+        envelope = request.job.report or {}
+    return page.render(envelope) if "text/html" in accept else JSONResponse(envelope)
+
+
+@router.get("/{request_id}/receipt")
+def get_receipt(request_id: Id, caller: Reader, backend: BackendDep) -> dict[str, Any]:
+    """The signed receipt of the purge, as a DSSE envelope."""
+    with backend.read() as db:
+        receipt = get_request(db, request_id, caller).receipt
+    if receipt is None:
+        raise ConflictError("not-purged", f"Request {request_id} has not been purged.")
+    return receipt
+
+
+@router.get("/{request_id}/scope")
+def open_scope_commitment(request_id: Id, caller: Operator, backend: BackendDep) -> ScopeOpening:
+    """What the report's commitment stands for. Keep it if you may need to prove the scope later."""
+    with backend.read() as db:
+        secrets = get_request(db, request_id, caller).secrets
+        if secrets is None:
+            raise GoneError(
+                "purged", f"The scope of request {request_id} was destroyed by a purge."
+            )
+        return ScopeOpening(salt=secrets.salt, value=secrets.scope)

@@ -1,0 +1,142 @@
+"""What an agent calls. Its token says which model and which client it is."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Response
+from sqlalchemy.orm import Session
+
+from fedforget.protocol.api.common import Id
+from fedforget.protocol.api.sites import AcknowledgementIn, Enrolment, ReplyIn, Work
+from fedforget.protocol.scope import Selection
+from fedforget_server import log
+from fedforget_server.access.callers import Agent
+from fedforget_server.core.backend import Backend, BackendDep
+from fedforget_server.core.polling import Wait, poll
+from fedforget_server.core.problems import ConflictError, NotFoundError
+from fedforget_server.core.signals import announce
+from fedforget_server.core.storage.blobs import Blob, discard, keep
+from fedforget_server.core.storage.tensor_files import TensorFile
+from fedforget_server.core.storage.transfers import GIVES_TENSORS, TAKES_TENSORS, TransferDep
+from fedforget_server.core.storage.weights import largest_upload
+from fedforget_server.erasures import standing
+from fedforget_server.registry import clients
+from fedforget_server.registry.models import get_model
+from fedforget_server.sites import acknowledgements, orders
+from fedforget_server.sites.tables import SiteWork
+
+router = APIRouter(prefix="/site", tags=["sites"])
+
+
+@dataclass(frozen=True)
+class ThisSite:
+    actor: str
+    model: str
+    client: str
+
+    def work(self, db: Session, work_id: str) -> SiteWork:
+        return orders.get_work(db, work_id, self.model, self.client)
+
+    def exclusions(self, db: Session) -> Selection:
+        return standing.combined_scope(standing.requests_in_force(db, self.model)).at(self.client)
+
+
+def _this_site(caller: Agent, backend: BackendDep) -> ThisSite:
+    assert caller.models
+    assert caller.client
+    orders.note_contact(backend, caller.models[0], caller.client)
+    return ThisSite(caller.id, caller.models[0], caller.client)
+
+
+SiteDep = Annotated[ThisSite, Depends(_this_site)]
+
+
+@router.get("")
+def get_enrolment(site: SiteDep, backend: BackendDep) -> Enrolment:
+    """The model, and this site's standing exclusions."""
+    with backend.read() as db:
+        model, excluded = get_model(db, site.model), site.exclusions(db)
+        has_open_job = standing.has_open_job(db, site.model)
+    return Enrolment(
+        model=site.model,
+        client=site.client,
+        spec=model.spec,
+        id_key=model.id_key,
+        exclusions=excluded,
+        exclusions_digest=acknowledgements.digest(excluded),
+        has_open_job=has_open_job,
+    )
+
+
+@router.put("/heartbeat", status_code=204)
+def heartbeat(_: SiteDep) -> None:
+    """Say that the agent is alive while it computes."""
+
+
+@router.put("/acknowledgement", status_code=204)
+def acknowledge_exclusions(body: AcknowledgementIn, site: SiteDep, backend: BackendDep) -> None:
+    """Say that the site's own training now leaves these out."""
+    with backend.write() as db:
+        if body.exclusions_digest != acknowledgements.digest(site.exclusions(db)):
+            raise ConflictError("exclusions-changed", "The list has changed. Fetch it again.")
+        [client] = clients.require(db, site.model, [site.client])
+        if client.acknowledged_exclusions != body.exclusions_digest:
+            client.acknowledged_exclusions = body.exclusions_digest
+            action, pseudonyms = "site.acknowledged", [client.pseudonym]
+            log.record(db, site.actor, action, model=site.model, clients=pseudonyms)
+
+
+def _next_work(backend: Backend, site: ThisSite) -> Work | None:
+    with backend.read() as db:
+        work = orders.next_work(db, site.model, site.client)
+    if work is None:
+        return None
+    hashes = {name: stored["sha256"] for name, stored in work.inputs.items()}
+    return Work.model_validate({**vars(work), "inputs": hashes})
+
+
+@router.get("/work")
+async def get_work(site: SiteDep, backend: BackendDep, wait: Wait = 0) -> Work | None:
+    """The oldest order that has no reply yet, or null."""
+    look, topic = partial(_next_work, backend, site), orders.work_topic(site.model, site.client)
+    return await poll(backend, topic, look, lambda work: work is not None, wait)
+
+
+@router.get("/work/{work_id}/inputs/{name}", **GIVES_TENSORS)
+def download_input(
+    work_id: Id, name: Id, site: SiteDep, backend: BackendDep, transfer: TransferDep
+) -> Response:
+    with backend.read() as db:
+        stored = site.work(db, work_id).inputs.get(name)
+        blob = db.get(Blob, stored["key"]) if stored else None
+    if blob is None:
+        raise NotFoundError("unknown-work", f'Work "{work_id}" has no input "{name}".')
+    return transfer.send(blob, name)
+
+
+@router.put("/work/{work_id}/tensors", status_code=204, **TAKES_TENSORS)
+def upload_tensors(work_id: Id, site: SiteDep, backend: BackendDep, transfer: TransferDep) -> None:
+    """The weights that go with a reply. Only the worker can read them, and only during the job."""
+    with backend.read() as db:
+        site.work(db, work_id)
+        manifest = get_model(db, site.model).spec.manifest
+    with transfer.receive(site.model, largest_upload(manifest)) as upload:
+        file, shapes = TensorFile(upload.path, "Reply"), {s.name: s.shape for s in manifest}
+        if strays := [name for name, shape in file.shapes.items() if shapes.get(name) != shape]:
+            raise file.refusal(f"{strays[0]} is not one of the model's tensors")
+        blob = upload.space.stage(upload)
+        with backend.write() as db:
+            work = site.work(db, work_id)
+            if not work.answered:
+                discard(work.tensors)
+                work.tensors = keep(db, blob)
+
+
+@router.put("/work/{work_id}/reply", status_code=204)
+def reply(work_id: Id, body: ReplyIn, site: SiteDep, backend: BackendDep) -> None:
+    with backend.write() as db:
+        work = site.work(db, work_id)
+        if not work.answered:
+            work.answered, work.reply = True, body.model_dump(mode="json")
+            announce(db, work.id)

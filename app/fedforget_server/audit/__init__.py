@@ -1,1 +1,0 @@
-"""The hash-chained log, and the keys that sign evidence."""

@@ -1,1 +1,0 @@
-"""Immutable weights, and their lineage."""

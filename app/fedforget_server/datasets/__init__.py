@@ -1,1 +1,0 @@
-"""Uploaded records: hosted sites' data, the hold-out, and probes."""

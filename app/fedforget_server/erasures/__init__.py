@@ -1,0 +1,1 @@
+"""Requests, from acceptance through their jobs to promotion and purge."""

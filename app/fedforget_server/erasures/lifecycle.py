@@ -1,0 +1,135 @@
+"""A job's states: queued, leased to one worker at a time, finished."""
+
+import logging
+from collections.abc import Collection
+from dataclasses import dataclass
+from datetime import timedelta
+
+from kombu.exceptions import OperationalError
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from fedforget.errors import FedforgetError
+from fedforget.protocol.api.requests import State
+from fedforget_server import log
+from fedforget_server.core.backend import Backend
+from fedforget_server.core.database import new_id, now
+from fedforget_server.core.signals import announce
+from fedforget_server.core.storage.blobs import discard
+from fedforget_server.erasures.lookup import get_request, record_event
+from fedforget_server.erasures.tables.jobs import LEASED, OPEN, Artifact, Job
+from fedforget_server.erasures.tables.requests import UnlearnRequest
+from fedforget_server.sites import orders
+
+logger = logging.getLogger(__name__)
+
+RUN_JOBS = "fedforget.run_jobs"
+GPU_QUEUE, CPU_QUEUE = QUEUES = ("fedforget.gpu", "fedforget.cpu")
+MOST_TRIES = 5
+LONGEST_BACK_OFF = 60
+
+
+class LeaseLostError(FedforgetError):
+    """The job was cancelled, or handed to another worker."""
+
+
+@dataclass(frozen=True)
+class Lease:
+    job_id: str
+    fence: int
+
+    def job(self, db: Session) -> Job:
+        """The job, if this is still its lease. Every write that a worker makes starts here."""
+        job = db.scalars(select(Job).filter_by(id=self.job_id)).one()
+        if job.fence != self.fence or job.state not in LEASED:
+            raise LeaseLostError(f"Job {self.job_id} is no longer this worker's.")
+        return job
+
+    def is_fulfilled(self, db: Session) -> bool:
+        done = select(Job.id).filter_by(id=self.job_id, fence=self.fence, state="succeeded")
+        return db.scalar(done) is not None
+
+
+def enqueue(db: Session, request: UnlearnRequest, *, has_sites: bool) -> None:
+    request.job_id = new_id("job")
+    if request.secrets:
+        request.secrets.unmatched_ids = None
+    db.flush()
+    queue = GPU_QUEUE if has_sites else CPU_QUEUE  # with sites, at least the audit trains
+    db.add(
+        Job(id=request.job_id, request_id=request.id, model_name=request.model_name, queue=queue)
+    )
+    db.flush()
+    db.expire(request, ["job"])
+
+
+def wake(backend: Backend, model_name: str) -> None:
+    """Call after the commit. If the message is lost, the reconciler sends another."""
+    with backend.read() as db:
+        job = next_in_line(db, model_name)
+    if job is None:
+        return
+    try:
+        backend.celery.send_task(RUN_JOBS, [model_name], queue=job.queue, expires=600)
+    except OperationalError:
+        logger.warning("The broker is not available; the job stays queued.")
+
+
+def next_in_line(db: Session, model_name: str) -> Job | None:
+    """One job runs for a model at a time, in the order that they were queued."""
+    open_jobs = select(Job).filter_by(model_name=model_name).where(Job.state.in_(OPEN))
+    job = db.scalars(open_jobs.order_by(Job.position).limit(1)).first()
+    return job if job and job.state == "queued" and job.deadline <= now() else None
+
+
+def claim(backend: Backend, model_name: str, queues: Collection[str] = QUEUES) -> Lease | None:
+    with backend.write() as db:
+        job = next_in_line(db, model_name)
+        if job is None or job.queue not in queues:
+            return None
+        job.state, job.fence, job.tries = "running", job.fence + 1, job.tries + 1
+        job.started_at = job.started_at or now()
+        job.deadline = now() + timedelta(seconds=backend.settings.lease_seconds)
+        request = get_request(db, job.request_id)
+        record_event(db, log.SERVICE, "job.started", request, job=job.id, attempt=job.tries)
+        return Lease(job.id, job.fence)
+
+
+def renew(backend: Backend, lease: Lease) -> None:
+    with backend.write() as db:
+        lease.job(db).deadline = now() + timedelta(seconds=backend.settings.lease_seconds)
+
+
+def hand_back(db: Session, job: Job) -> None:
+    """For a worker that is shutting down. It does not count as a try."""
+    job.tries -= 1
+    _requeue(db, job, 0)
+
+
+def retry_later(db: Session, job: Job, cause: str) -> None:
+    if job.tries >= MOST_TRIES:
+        fail(db, job, f"{cause} It was tried {job.tries} times.")
+    else:
+        _requeue(db, job, min(4 ** (job.tries - 1) - 1, LONGEST_BACK_OFF))
+
+
+def _requeue(db: Session, job: Job, seconds: float) -> None:
+    job.state, job.waiting_for = "queued", []
+    job.deadline = now() + timedelta(seconds=seconds)
+    orders.withdraw_work(db, job.id)
+
+
+def fail(db: Session, job: Job, error: str) -> None:
+    job.error = error
+    finish(db, job, "failed")
+    record_event(db, log.SERVICE, "job.failed", get_request(db, job.request_id), job=job.id)
+
+
+def finish(db: Session, job: Job, state: State) -> None:
+    """What sites sent, and every point to resume from, goes with the job."""
+    job.state, job.stage, job.waiting_for, job.finished_at = state, None, [], now()
+    announce(db, job.request_id)
+    orders.withdraw_work(db, job.id)
+    for artifact in db.scalars(select(Artifact).filter_by(job_id=job.id)):
+        discard(artifact.blob)
+        db.delete(artifact)

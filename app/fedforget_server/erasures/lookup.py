@@ -1,0 +1,79 @@
+"""Finding a request, showing it, and logging what happens to it."""
+
+from typing import Any
+
+from sqlalchemy import Select, bindparam, select
+from sqlalchemy.orm import Session
+
+from fedforget.protocol.api.requests import Progress, UnlearnRequestOut
+from fedforget.protocol.spec import listed
+from fedforget_server import log
+from fedforget_server.access.callers import Caller
+from fedforget_server.core.problems import ConflictError, NotFoundError
+from fedforget_server.erasures.tables.requests import UnlearnRequest
+from fedforget_server.registry import clients
+from fedforget_server.registry.tables.models import Model
+
+# Built once, since every poll runs it.
+_BY_ID = select(UnlearnRequest).where(UnlearnRequest.id == bindparam("id"))
+
+
+def get_request(db: Session, request_id: str, caller: Caller | None = None) -> UnlearnRequest:
+    request = db.scalar(_BY_ID, {"id": request_id})
+    if request is None:
+        raise NotFoundError("unknown-request", f'There is no unlearn request "{request_id}".')
+    if caller:
+        caller.check_model(request.model_name)
+    return request
+
+
+def visible_to(caller: Caller) -> Select[UnlearnRequest]:
+    query = select(UnlearnRequest)
+    if caller.models is None:
+        return query
+    return query.where(UnlearnRequest.model_name.in_(caller.models))
+
+
+def result_id(request: UnlearnRequest) -> str:
+    if request.job.checkpoint_id is None:
+        raise ConflictError(
+            "no-result", f"Request {request.id} has no result: its job is {request.job.state}."
+        )
+    return request.job.checkpoint_id
+
+
+def record_event(
+    db: Session, actor: str, action: str, request: UnlearnRequest, **details: Any
+) -> None:
+    pseudonyms = clients.pseudonyms(db, request.model_name, request.clients)
+    log.record(
+        db,
+        actor,
+        action,
+        model=request.model_name,
+        request=request.id,
+        clients=pseudonyms,
+        **details,
+    )
+
+
+def present(db: Session, request: UnlearnRequest) -> UnlearnRequestOut:
+    names = select(Model.classes).filter_by(name=request.model_name)
+    class_names = db.scalars(names).one() if request.classes else []
+    secrets = request.secrets
+    shown = {
+        **vars(request),
+        **Progress.model_validate(request.job).model_dump(),
+        "model": request.model_name,
+        "clients": request.clients if request.granularity == "client" else None,
+        "client": request.clients[0] if request.granularity == "instance" else None,
+        "id_count": request.record_count or None,
+        "classes": [class_names[index] for index in request.classes] or None,
+        "reason": secrets and secrets.reason,
+        "extension_reason": secrets and secrets.extension_reason,
+    }
+    if secrets and secrets.unmatched_ids and request.job.error:
+        shown["error"] = f"{request.job.error} They are {listed(secrets.unmatched_ids, 100)}."
+    if request.cancelled:
+        shown["state"] = "cancelled"
+    return UnlearnRequestOut.model_validate(shown)

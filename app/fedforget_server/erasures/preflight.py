@@ -1,0 +1,151 @@
+"""Which methods can serve a plan, what the others lack, and about how long each takes."""
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from fedforget.protocol.api.requests import MethodOption, Preflight
+from fedforget.protocol.parameters import (
+    ASSUMED_ROUNDS,
+    AUDIT_ROUNDS,
+    AUTO_USUAL_SHARE,
+    AutoParameters,
+    CondaParameters,
+    ExternalParameters,
+    FedcareParameters,
+    Method,
+    Parameters,
+    RetrainParameters,
+    sites_needed,
+)
+from fedforget.protocol.spec import listed
+from fedforget_server.core.problems import ConflictError
+from fedforget_server.erasures.planning import Plan
+from fedforget_server.erasures.tables.jobs import Job
+from fedforget_server.registry.checkpoints import file_of, get_checkpoint
+
+FEDCARE_ROUNDS = 1.0
+# Until one of the model's jobs has been timed: a small CNN's pace on two cores, by weight.
+SECONDS_PER_EXAMPLE_AND_MEGABYTE = 1e-4
+SECONDS_PER_MEGABYTE = 0.02
+FIRST_METHODS: dict[Method, Parameters] = {
+    "auto": AutoParameters(),
+    "conda": CondaParameters(),
+    "fedcare": FedcareParameters(),
+    "retrain": RetrainParameters(),
+}
+
+
+def missing_for(plan: Plan, parameters: Parameters) -> list[str]:
+    match parameters:
+        case CondaParameters():
+            recovery = _no_quorum(plan, parameters) if parameters.recovery_rounds else []
+            return _no_history(plan) + recovery
+        case FedcareParameters():
+            return _no_data_or_quorum(plan, parameters)
+        case RetrainParameters():
+            return _no_retraining(plan, parameters)
+        case AutoParameters():
+            if parameters.require_passed:
+                return _no_retraining(plan, parameters)
+            exact, conda = _no_quorum(plan, parameters), _no_history(plan)
+            return conda + exact if conda and exact else []
+        case ExternalParameters():
+            return []
+
+
+def _no_retraining(plan: Plan, parameters: AutoParameters | RetrainParameters) -> list[str]:
+    return _no_schedule(plan, parameters.rounds) + _no_quorum(plan, parameters)
+
+
+def _no_data_or_quorum(plan: Plan, parameters: Parameters) -> list[str]:
+    return _no_data_to_forget(plan) + _no_quorum(plan, parameters)
+
+
+def _no_history(plan: Plan) -> list[str]:
+    if not plan.forget.is_whole_clients:
+        others = f" (request {listed(plan.also_forgets)} goes with it)" if plan.also_forgets else ""
+        return [f"ConDa removes only whole clients, not records or classes{others}"]
+    if lacking := sorted(plan.forget.clients - plan.sums.keys()):
+        return [f"there is no recorded history of client {listed(lacking)} in the current weights"]
+    return []
+
+
+def _no_data_to_forget(plan: Plan) -> list[str]:
+    if lacking := sorted(plan.forget.named_clients - plan.sites):
+        return [f"client {listed(lacking)} has no uploaded data set and no site agent"]
+    return []
+
+
+def _no_quorum(plan: Plan, parameters: Parameters) -> list[str]:
+    needed = sites_needed(parameters.quorum, len(plan.retained))
+    if len(plan.retained & plan.sites) >= needed:
+        return []
+    return [
+        f"{needed} of the {len(plan.retained)} remaining clients must have an uploaded data set "
+        f"or a site agent, and these have neither: {listed(sorted(plan.retained - plan.sites))}"
+    ]
+
+
+def _no_schedule(plan: Plan, rounds: int | None) -> list[str]:
+    if plan.rounds or rounds:
+        return []
+    return ['no round was recorded, so retraining needs the parameter "rounds"']
+
+
+def check(db: Session, plan: Plan, method: Method, parameters: Parameters) -> None:
+    if isinstance(parameters, ExternalParameters):
+        file_of(get_checkpoint(db, parameters.checkpoint, plan.model.name))
+    if missing := missing_for(plan, parameters):
+        raise ConflictError(
+            "method-unavailable", f'Method "{method}" cannot run: {"; ".join(missing)}.'
+        )
+
+
+def preflight(db: Session, plan: Plan, method: Method, parameters: Parameters) -> Preflight:
+    """Every method with its defaults, and the one that was asked for with its parameters."""
+    audit_missing = _no_data_or_quorum(plan, parameters)
+    if plan.holdout is None:
+        audit_missing.append("there is no hold-out")
+    options = []
+    for name, given in {**FIRST_METHODS, method: parameters}.items():
+        missing = missing_for(plan, given)
+        rounds = None if missing else _rounds_of_compute(plan, given)
+        audit = 0 if audit_missing else AUDIT_ROUNDS
+        options.append(
+            MethodOption(
+                method=name,
+                available=not missing,
+                missing=missing,
+                rounds_of_compute=rounds,
+                seconds=None if rounds is None else _seconds(db, plan, rounds + audit),
+            )
+        )
+    return Preflight(methods=options, audit_missing=audit_missing)
+
+
+def _rounds_of_compute(plan: Plan, parameters: Parameters) -> float:
+    match parameters:
+        case RetrainParameters():
+            return parameters.rounds or len(plan.rounds)
+        case AutoParameters() if not _no_quorum(plan, parameters):
+            return AUTO_USUAL_SHARE * (parameters.rounds or len(plan.rounds) or ASSUMED_ROUNDS)
+        case FedcareParameters():
+            return FEDCARE_ROUNDS
+        case _:
+            return 0
+
+
+def _seconds(db: Session, plan: Plan, rounds: float) -> float:
+    megabytes = plan.start.size / 2**20
+    timed = select(Job.seconds_per_example).filter_by(model_name=plan.model.name)
+    pace = db.scalars(
+        timed.where(Job.seconds_per_example.is_not(None)).order_by(Job.position.desc())
+    ).first()
+    taking_part = plan.rounds[-1].clients if plan.rounds else plan.retained
+    examples = sum(
+        plan.hosted[name].records if name in plan.hosted else plan.clients[name].examples
+        for name in taking_part
+    )
+    passes = rounds * examples * plan.model.spec.training.local_epochs
+    training = passes * (pace or SECONDS_PER_EXAMPLE_AND_MEGABYTE * megabytes)
+    return round(1 + training + SECONDS_PER_MEGABYTE * megabytes, 1)

@@ -1,0 +1,47 @@
+"""Puts right what a crash left: lapsed leases, lost messages, objects that nothing uses."""
+
+import time
+
+from sqlalchemy import select
+
+from fedforget_server.core.backend import Backend
+from fedforget_server.core.database import now
+from fedforget_server.erasures import lifecycle
+from fedforget_server.erasures.tables.jobs import LEASED, Job
+
+RESEND_AFTER = 5.0
+
+
+def reclaim(backend: Backend, *, every_lease: bool = False) -> None:
+    """`every_lease` is for a process that knows that no other worker exists."""
+    lapsed = select(Job).where(Job.state.in_(LEASED))
+    if not every_lease:
+        lapsed = lapsed.where(Job.deadline < now())
+    with backend.read() as db:
+        if db.scalars(lapsed).first() is None:
+            return
+    with backend.write() as db:
+        for job in db.scalars(lapsed).all():
+            lifecycle.retry_later(db, job, "Its worker stopped answering.")
+
+
+class Reconciler:
+    """Any number of replicas may each run one."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._sent_at: dict[str, float] = {}
+
+    def __call__(self) -> None:
+        backend = self._backend
+        reclaim(backend)
+        with backend.read() as db:
+            waiting = db.scalars(select(Job.model_name).filter_by(state="queued").distinct()).all()
+            ready = [name for name in waiting if lifecycle.next_in_line(db, name)]
+        self._sent_at = {name: self._sent_at.get(name, 0) for name in ready}
+        for name, last in self._sent_at.items():
+            if time.monotonic() - last > RESEND_AFTER:
+                lifecycle.wake(backend, name)
+                self._sent_at[name] = time.monotonic()
+        backend.blobs.clear_abandoned_scratch()
+        backend.blobs.sweep()

@@ -1,0 +1,68 @@
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import ForeignKey, String
+from sqlalchemy.orm import Mapped, mapped_column, relationship
+
+from fedforget.protocol.api.requests import State
+from fedforget.protocol.findings import Verdict
+from fedforget_server.core.database import Table, now
+from fedforget_server.core.storage.blobs import Blob
+
+LEASED: tuple[State, ...] = ("running", "waiting")
+OPEN: tuple[State, ...] = ("queued", *LEASED)
+
+
+class Job(Table):
+    """One attempt at a request."""
+
+    __tablename__ = "jobs"
+
+    position: Mapped[int] = mapped_column(primary_key=True)
+    id: Mapped[str] = mapped_column(unique=True)
+    request_id: Mapped[str] = mapped_column(ForeignKey("unlearn_requests.id"), index=True)
+    model_name: Mapped[str] = mapped_column(ForeignKey("models.name"))
+    queue: Mapped[str]
+    created_at: Mapped[datetime] = mapped_column(default=now)
+    started_at: Mapped[datetime | None]
+    finished_at: Mapped[datetime | None]
+
+    state: Mapped[State] = mapped_column(String, default="queued", index=True)
+    progress: Mapped[float] = mapped_column(default=0)
+    stage: Mapped[str | None]
+    waiting_for: Mapped[list[str]] = mapped_column(default=list)
+    error: Mapped[str | None]
+
+    fence: Mapped[int] = mapped_column(default=0)  # goes up with each lease
+    tries: Mapped[int] = mapped_column(default=0)
+    memory_failures: Mapped[int] = mapped_column(default=0)
+    # Leased: when the lease runs out. Queued: the end of its back-off.
+    deadline: Mapped[datetime] = mapped_column(default=now)
+
+    input_checkpoint_id: Mapped[str | None] = mapped_column(ForeignKey("checkpoints.id"))
+    checkpoint_id: Mapped[str | None] = mapped_column(ForeignKey("checkpoints.id"), index=True)
+    verdict: Mapped[Verdict | None] = mapped_column(String)
+    summary: Mapped[str | None]
+    report: Mapped[dict[str, Any] | None] = mapped_column(deferred=True)
+    # Sites that said they hold none of the data. A purge leaves their history alone.
+    uninvolved: Mapped[list[str]] = mapped_column(default=list)
+    seconds_per_example: Mapped[float | None]
+
+
+class Artifact(Table):
+    """Tensors that a job keeps for later: a generator, a reference model, a point to resume from.
+
+    `checkpoint_id` is the checkpoint whose data it may have seen. With `job_id`, it goes when that
+    job ends.
+    """
+
+    __tablename__ = "artifacts"
+
+    model_name: Mapped[str] = mapped_column(ForeignKey("models.name"), primary_key=True)
+    name: Mapped[str] = mapped_column(primary_key=True)
+    kind: Mapped[str]
+    checkpoint_id: Mapped[str] = mapped_column(ForeignKey("checkpoints.id"))
+    job_id: Mapped[str | None] = mapped_column(ForeignKey("jobs.id"), index=True)
+    blob_key: Mapped[str] = mapped_column(ForeignKey("blobs.key"), index=True)
+
+    blob: Mapped[Blob] = relationship(lazy="joined")

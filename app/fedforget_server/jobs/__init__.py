@@ -1,1 +1,0 @@
-"""Running a request. The job row is the truth; Celery only wakes a worker."""

@@ -1,1 +1,0 @@
-"""Destroying what a promoted erasure has made obsolete."""

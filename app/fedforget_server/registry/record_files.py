@@ -1,0 +1,74 @@
+"""A file of records: the tensors `inputs` and `labels`, and a JSON list `ids` in the metadata."""
+
+import json
+from collections import Counter
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from pydantic import StrictInt, TypeAdapter, ValidationError
+
+from fedforget.protocol.api.requests import RecordId
+from fedforget.protocol.scope import Selection, hash_record_id
+from fedforget.protocol.spec import ModelSpec, listed
+from fedforget_server.core.storage import tensor_files
+from fedforget_server.core.storage.hashed import Hashed
+from fedforget_server.core.storage.tensor_files import Array, TensorFile
+
+IDS: TypeAdapter[list[str | int]] = TypeAdapter(list[RecordId | StrictInt])
+
+
+class RecordsFile(TensorFile):
+    def __len__(self) -> int:
+        return self.shapes["labels"][0]
+
+    @cached_property
+    def ids(self) -> list[str]:
+        """Row numbers, if none were given."""
+        given = self.metadata.get("ids")
+        try:
+            return list(map(str, range(len(self)) if given is None else IDS.validate_json(given)))
+        except ValidationError as error:
+            fault = error.errors()[0]["msg"]
+            raise self.refusal(f"ids must be a JSON list of text or integers ({fault})") from error
+
+    def check(self, spec: ModelSpec) -> None:
+        if self.shapes.keys() != {"inputs", "labels"}:
+            raise self.refusal(f'expected "inputs" and "labels", not {listed(list(self.shapes))}')
+        inputs, labels = self.shapes["inputs"], self.shapes["labels"]
+        if inputs[1:] != spec.input_shape:
+            raise self.refusal(
+                f"inputs has shape {list(inputs)}, but the model takes records "
+                f"of shape {list(spec.input_shape)}"
+            )
+        if labels != inputs[:1] or not len(self):
+            raise self.refusal(
+                f"labels has shape {list(labels)} for {inputs[0]} records; "
+                "give one class index a record, for at least one record"
+            )
+        if ("float" in self.dtype("inputs").name) != ("float" in spec.input_dtype):
+            raise self.refusal(
+                f"inputs has type {self.dtype('inputs')}, but the model takes {spec.input_dtype}; "
+                "send them scaled as in training"
+            )
+        self.check_finite()
+        if strays := np.setdiff1d(self.read("labels"), np.arange(spec.num_classes)).tolist():
+            raise self.refusal(
+                f"labels holds {listed(strays)}, but the classes are 0 to {spec.num_classes - 1}"
+            )
+        if len(self.ids) != len(self):
+            raise self.refusal(f"there are {len(self.ids)} ids for {len(self)} records")
+        if repeated := [name for name, count in Counter(self.ids).items() if count > 1]:
+            raise self.refusal(f"these ids name more than one record: {listed(repeated)}")
+
+    def selected(self, selection: Selection, id_key: str) -> Array:
+        chosen = np.isin(self.read("labels"), list(selection.classes)) | selection.everything
+        if selection.records:
+            chosen |= np.array([hash_record_id(id_key, i) in selection.records for i in self.ids])
+        return chosen
+
+    def write_rows(self, rows: Array, path: Path) -> Hashed:
+        """Each record keeps its id, even one that was a row number."""
+        ids = [name for name, kept in zip(self.ids, rows, strict=True) if kept]
+        arrays = {name: self.read(name)[rows] for name in self.shapes}
+        return tensor_files.write(arrays, path, {"ids": json.dumps(ids)})

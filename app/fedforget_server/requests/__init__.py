@@ -1,1 +1,0 @@
-"""Unlearn requests, from acceptance to purge."""

@@ -1,1 +1,0 @@
-"""Training history: each client's updates, and the running sums that they fold into."""

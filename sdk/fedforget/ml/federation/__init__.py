@@ -1,0 +1,1 @@
+"""The sites of one job, and training across them."""

@@ -1,0 +1,1 @@
+"""Scores and their intervals, computed at sites and at the worker."""

@@ -1,0 +1,1 @@
+"""One model on one machine: its code, weights, records and training."""

@@ -1,0 +1,67 @@
+"""Muon (Jordan et al., 2024) as a server's optimiser: every direction of a layer learns alike.
+
+Plain descent spends its steps on the few directions with large gradients. Muon replaces a layer's
+step by the nearest orthogonal matrix, and so needs few steps and no tuning to the model.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from fedforget.ml.models.weights import Weights
+
+MOMENTUM, SQUARES_MOMENTUM = 0.8, 0.95
+VECTOR_RATE = 0.25  # for biases and scales, as a share of the matrices' rate
+NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
+
+
+def orthogonalise(matrix: Tensor) -> Tensor:
+    """The same singular vectors, with all but the faintest singular values near 1.
+
+    The iteration runs on the Gram matrix of the shorter side, so the longer is read only twice.
+    """
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalise(matrix.T).T
+    matrix = matrix / matrix.norm().clamp(min=1e-18)
+    gram = matrix @ matrix.T
+    identity = product = torch.eye(len(gram), device=gram.device)
+    for a, b, c in NEWTON_SCHULZ:
+        factor = a * identity + b * gram + c * gram @ gram
+        product, gram = factor @ product, factor @ gram @ factor
+    return product @ matrix
+
+
+def orthogonalising_flops(shape: Sequence[int]) -> int:
+    short, long = sorted([shape[0], math.prod(shape[1:])])
+    return 4 * short**2 * long + 8 * len(NEWTON_SCHULZ) * short**3
+
+
+def affordable(shapes: Mapping[str, Sequence[int]], flops: float) -> dict[str, int]:
+    """The matrices that can be orthogonalised within `flops`, cheapest first, with their costs."""
+    costs = sorted((orthogonalising_flops(s), name) for name, s in shapes.items() if len(s) > 1)
+    totals = accumulate(cost for cost, _ in costs)
+    return {name: cost for (cost, name), total in zip(costs, totals, strict=True) if total <= flops}
+
+
+def _moment(moments: Weights, key: str, like: Tensor) -> Tensor:
+    if key not in moments:
+        moments[key] = torch.zeros_like(like)
+    return moments[key]
+
+
+def direction(
+    name: str, gradient: Tensor, moments: Weights, steps: int, *, orthogonal: bool
+) -> Tensor:
+    """What to subtract at a rate of 1. It is Adam's if not `orthogonal`. `moments` is updated."""
+    mean = _moment(moments, f"mean/{name}", gradient)
+    ahead = gradient.lerp(mean.lerp_(gradient, 1 - MOMENTUM), MOMENTUM)  # Nesterov
+    if orthogonal:
+        matrix = orthogonalise(ahead.flatten(1))
+        return matrix.reshape(ahead.shape) * math.sqrt(max(1, len(matrix) / matrix.shape[1]))
+    squares = _moment(moments, f"squares/{name}", gradient)
+    squares.lerp_(gradient.square(), 1 - SQUARES_MOMENTUM)
+    spread = (squares / (1 - SQUARES_MOMENTUM**steps)).sqrt_().add_(1e-8)
+    return ahead / spread * (gradient[0].numel() ** -0.5 if gradient.ndim > 1 else VECTOR_RATE)

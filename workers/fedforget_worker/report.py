@@ -1,0 +1,58 @@
+"""The worker's part of a report: what it did, found and spent. Clients go by their pseudonyms."""
+
+import platform
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from fedforget import __version__
+from fedforget.ml.federation.context import Job, Outcome
+from fedforget.protocol.findings import Cost, Findings
+from fedforget_server.erasures.planning import Plan
+
+
+def write_account(
+    plan: Plan, job: Job, outcome: Outcome, findings: Findings, whole: Cost, audit: Cost
+) -> dict[str, Any]:
+    pseudonym = {name: client.pseudonym for name, client in plan.clients.items()}
+    class_name = {str(index): name for index, name in enumerate(plan.model.classes)}
+    names = {"client": pseudonym, "class": class_name}
+    found = asdict(findings)
+    for check in found["checks"]:
+        check["subject"] = names.get(check["subject_kind"], {}).get(
+            check["subject"], check["subject"]
+        )
+    for table, shown in {
+        "test_by_class": class_name,
+        "retained_by_client": pseudonym,
+        "forgotten_by_client": pseudonym,
+    }.items():
+        rows = found["accuracy"][table]
+        found["accuracy"][table] = {shown[key]: scores for key, scores in rows.items()}
+    federation, device = job.federation, job.network.device
+    answered = federation.sites.keys() - federation.absent
+    unlearning = {
+        name: round(value - asdict(audit)[name], 3) for name, value in asdict(whole).items()
+    }
+    return {
+        **found,
+        "exact": outcome.exact,
+        "seed": job.seed,
+        "steps": [
+            {**step, "client": pseudonym[step["client"]]} if "client" in step else step
+            for step in outcome.steps
+        ],
+        "sites": {
+            "hosted": sorted(pseudonym[name] for name in answered & plan.hosted.keys()),
+            "remote_on_their_own_word": sorted(pseudonym[n] for n in answered - plan.hosted.keys()),
+            "absent": sorted(pseudonym[n] for n in {*federation.unreachable, *federation.absent}),
+        },
+        "cost": {"unlearning": unlearning, "audit": asdict(audit)},
+        "versions": {
+            "fedforget": __version__,
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        },
+    }
