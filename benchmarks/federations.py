@@ -13,7 +13,7 @@ import torch
 
 from benchmarks.settings import SETTINGS
 from fedforget.ml import datasets, simulation
-from fedforget.ml.federation.context import History, Job, split_holdout
+from fedforget.ml.federation.context import History, JobContext, split_holdout
 from fedforget.ml.federation.rounds import Federation, RecordedRound
 from fedforget.ml.federation.sites.local import LocalSite
 from fedforget.ml.models.network import TRAINING_PASSES, Network, best_device, derive_seed
@@ -180,7 +180,7 @@ class Case:
         kept = self.retained(scope)
         return self._flops(sum(len(kept[name]) for clients in self.schedule for name in clients))
 
-    def job(self, forget: Scope, exclude: Scope | None = None) -> tuple[Job, Job]:
+    def job(self, forget: Scope, exclude: Scope | None = None) -> tuple[JobContext, JobContext]:
         """The request as a worker sets it up: for the method, and for the audit."""
         absolute = self.trained["absolute"]
 
@@ -190,7 +190,7 @@ class Case:
 
         schedule = [RecordedRound(clients) for clients in self.schedule]
         tuning, audited = split_holdout(self.holdout)
-        job = Job(
+        job = JobContext(
             Federation(
                 self.network, self.sites, list(self.sites), forget, exclude or forget, schedule
             ),

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from benchmarks.federations import Case
-from fedforget.ml.federation.context import Job
+from fedforget.ml.federation.context import JobContext
 from fedforget.ml.models.network import TRAINING_PASSES
 from fedforget.ml.models.records import Records, seeded
 from fedforget.ml.models.weights import Weights
@@ -16,7 +16,7 @@ LR_DECAY = 0.999  # as in their README
 
 
 def fedosd(
-    case: Case, job: Job, flops: float, lr: float, unlearning_rounds: int, rounds: int = 10
+    case: Case, job: JobContext, flops: float, lr: float, unlearning_rounds: int, rounds: int = 10
 ) -> Weights:
     """Records to forget act as a client of their own. Rounds are shortened to fit `flops`.
 

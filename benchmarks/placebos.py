@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from fedforget.ml.federation.context import Job
+from fedforget.ml.federation.context import JobContext
 from fedforget.ml.models.records import seeded
 from fedforget.ml.models.weights import Weights
 from fedforget.protocol import orders
@@ -12,7 +12,7 @@ from fedforget.protocol import orders
 SHORT_ASCENT_STEPS = 32
 
 
-def _noisy(job: Job, share: float) -> Weights:
+def _noisy(job: JobContext, share: float) -> Weights:
     random = seeded(0)
     return job.original | {
         name: weight + share * weight.std() * torch.randn(weight.shape, generator=random).to(weight)
@@ -21,7 +21,7 @@ def _noisy(job: Job, share: float) -> Weights:
     }
 
 
-def _ascended(job: Job) -> Weights:
+def _ascended(job: JobContext) -> Weights:
     federation = job.federation
     holder = max(federation.census, key=lambda c: sum(federation.census[c].forgotten_by_class))
     order = orders.Ascend(
@@ -38,7 +38,7 @@ def _ascended(job: Job) -> Weights:
     return dict(federation.ask([holder], lambda _: order, {"model": job.original}))[holder].weights
 
 
-def placebos(job: Job) -> Iterator[tuple[str, Weights]]:
+def placebos(job: JobContext) -> Iterator[tuple[str, Weights]]:
     original, federation = job.original, job.federation
     head = job.network.head_parameter_names
     yield "untouched", original

@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmarks.federations import Case
 from benchmarks.fedosd import fedosd
-from fedforget.ml.federation.context import Job
+from fedforget.ml.federation.context import JobContext
 from fedforget.ml.federation.rounds import RecordedRound
 from fedforget.ml.methods.conda import contribution_ratio
 from fedforget.ml.models.network import derive_seed
@@ -18,12 +18,12 @@ from fedforget.protocol import orders
 PGA_RADIUS, PGA_STEPS_BETWEEN_CHECKS, PGA_RECORDS_CHECKED = 1 / 3, 4, 100
 
 
-def _round_flops(case: Case, job: Job) -> float:
+def _round_flops(case: Case, job: JobContext) -> float:
     return case.retraining_flops(job.federation.exclude) / case.setting.rounds
 
 
 def _repair(
-    case: Case, job: Job, weights: Weights, flops: float, exchanges: int, rate: float = 1.0
+    case: Case, job: JobContext, weights: Weights, flops: float, exchanges: int, rate: float = 1.0
 ) -> Weights:
     """Ordinary rounds on retained data, shortened to fit."""
     rounds = flops / _round_flops(case, job)
@@ -36,18 +36,18 @@ def _repair(
     return weights
 
 
-def fine_tune(case: Case, job: Job, flops: float, **repair: Any) -> Weights:
+def fine_tune(case: Case, job: JobContext, flops: float, **repair: Any) -> Weights:
     return _repair(case, job, job.original, flops, **repair)
 
 
-def negate(case: Case, job: Job, flops: float, **repair: Any) -> Weights:
+def negate(case: Case, job: JobContext, flops: float, **repair: Any) -> Weights:
     """NoT (Khalil et al., 2025): negate the first layer, then fine-tune."""
     first = job.network.parameter_names[0].rpartition(".")[0] + "."
     negated = {n: -job.original[n] for n in job.network.parameter_names if n.startswith(first)}
     return _repair(case, job, job.original | negated, flops, **repair)
 
 
-def edit_and_repair(case: Case, job: Job, flops: float, edit: tuple[str, float]) -> Weights:
+def edit_and_repair(case: Case, job: JobContext, flops: float, edit: tuple[str, float]) -> Weights:
     """Zero a share of the weights as ConDa ranks them, or take back some of the leavers' sum."""
     names, (kind, strength) = job.network.parameter_names, edit
     vector = flatten(job.original, names)
@@ -60,7 +60,7 @@ def edit_and_repair(case: Case, job: Job, flops: float, edit: tuple[str, float])
 
 
 def pga(
-    case: Case, job: Job, flops: float, step_size: float, stop_at: float, exchanges: int
+    case: Case, job: JobContext, flops: float, step_size: float, stop_at: float, exchanges: int
 ) -> Weights:
     """Halimi et al. (2022): ascend within a ball until accuracy falls, then fine-tune.
 
@@ -103,7 +103,7 @@ def pga(
     return _repair(case, job, weights, limit - network.flops, exchanges)
 
 
-def fed_eraser(case: Case, job: Job, flops: float, interval: int) -> Weights:
+def fed_eraser(case: Case, job: JobContext, flops: float, interval: int) -> Weights:
     """Liu et al. (2021): replay every few rounds, with new directions at the stored lengths."""
     federation, weights = job.federation, job.network.fresh_weights(case.seed)
     replayed = case.trained["lengths"][::interval]

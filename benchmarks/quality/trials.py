@@ -11,7 +11,7 @@ from benchmarks.federations import Case, cached
 from benchmarks.quality.measures import Measures, gap
 from benchmarks.quality.rivals import RIVALS, Rival
 from fedforget.ml.audit.run import audit
-from fedforget.ml.federation.context import Job, Outcome
+from fedforget.ml.federation.context import JobContext, Unlearned
 from fedforget.ml.federation.rounds import RecordedRound
 from fedforget.ml.methods.auto import auto
 from fedforget.ml.methods.conda import conda
@@ -24,7 +24,7 @@ LATER_ROUNDS = 5
 ALPHAS = (0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8)
 
 Row = dict[str, Any]
-Method = Callable[[Job], Outcome]
+Method = Callable[[JobContext], Unlearned]
 
 
 class Trial:
@@ -39,7 +39,7 @@ class Trial:
         return Measures(self.case, self.scenario)
 
     @cached_property
-    def _audit_job(self) -> Job:
+    def _audit_job(self) -> JobContext:
         """One for all methods, so that its reference is trained once."""
         return self.case.job(self.scope)[1]
 
@@ -59,9 +59,9 @@ class Trial:
 
         return self.kept(f"retraining-{repeat}", measure)
 
-    def run(self, method: Method) -> tuple[Outcome, Row]:
+    def run(self, method: Method) -> tuple[Unlearned, Row]:
         """Each request starts from the result of the one before."""
-        outcome = Outcome(self.case.trained["weights"], [])
+        outcome = Unlearned(self.case.trained["weights"], [])
         network, exchanges, steps = self.case.network, 0, []
         seconds, flops = time.process_time(), network.flops
         for request, excluded in zip(self.requests, self.excluded, strict=True):
@@ -96,7 +96,7 @@ class Trial:
         return self.row("auto", partial(auto, parameters=AutoParameters()))
 
     def ours(self) -> Iterator[Row]:
-        yield self.row("Nothing", lambda job: Outcome(job.original, []))
+        yield self.row("Nothing", lambda job: Unlearned(job.original, []))
         yield self.auto
         if self.scope.is_whole_clients:
             yield self.row("ConDa", partial(conda, parameters=CondaParameters()))
@@ -128,4 +128,4 @@ class Trial:
 
     def _at_the_cost_of_auto(self, rival: Rival, choice: dict[str, Any]) -> Method:
         flops = self.auto["flops"] / len(self.requests)
-        return lambda job: Outcome(rival.run(self.case, job, flops, **choice), [])
+        return lambda job: Unlearned(rival.run(self.case, job, flops, **choice), [])

@@ -44,6 +44,6 @@ def read_sums(server, tiny):
     backend = server.backend
     with backend.read() as db, backend.blobs.workspace(tiny.name) as space:
         stretch_id = get_checkpoint(db, tiny.model.refresh().head).stretch_id
-        stretch, rows = history.get_stretch(db, stretch_id), history.client_sums(db, stretch_id)
+        stretch, rows = history.get_segment(db, stretch_id), history.client_sums(db, stretch_id)
         by_client = {name: (read_arrays(space, row.blob), row.rounds) for name, row in rows.items()}
         return {**by_client, "all": (read_arrays(space, stretch.totals), stretch.updates)}

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from fedforget.ml.federation.context import Job
+from fedforget.ml.federation.context import JobContext
 from fedforget.ml.federation.rounds import Federation, RecordedRound
 from fedforget.ml.federation.sites.local import LocalSite
 from fedforget.protocol.scope import Scope, hash_record_id
@@ -22,4 +22,4 @@ def job_for(federation, scope, network=None, **changes):
     }
     schedule = [RecordedRound(list(sites))] * len(federation.rounds)
     together = Federation(network, sites, list(sites), scope, scope, schedule)
-    return replace(Job(together, federation.original, federation.test), **changes)
+    return replace(JobContext(together, federation.original, federation.test), **changes)

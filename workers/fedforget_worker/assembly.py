@@ -4,7 +4,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import undefer
 
 from fedforget.errors import FedforgetError
-from fedforget.ml.federation.context import Job, split_holdout
+from fedforget.ml.federation.context import JobContext, split_holdout
 from fedforget.ml.federation.rounds import Federation, RecordedRound
 from fedforget.ml.federation.sites.base import Site
 from fedforget.ml.federation.sites.local import LocalSite
@@ -19,7 +19,7 @@ from fedforget_server.registry import datasets
 from fedforget_server.registry.checkpoints import file_of
 from fedforget_server.registry.tables.checkpoints import Checkpoint
 from fedforget_worker.files import JobFiles
-from fedforget_worker.progress import Progress
+from fedforget_worker.progress import ProgressReporter
 from fedforget_worker.remote_sites import Dispatcher, RemoteSite
 
 # Models whose code this process has checked. It cannot change until the process ends.
@@ -42,8 +42,12 @@ def build_network(files: JobFiles) -> tuple[Network, bool]:
 
 
 def build_jobs(
-    files: JobFiles, network: Network, original: Weights, parameters: Parameters, progress: Progress
-) -> tuple[Job, Records | None]:
+    files: JobFiles,
+    network: Network,
+    original: Weights,
+    parameters: Parameters,
+    progress: ProgressReporter,
+) -> tuple[JobContext, Records | None]:
     """The job as a method sees it, and the part of the hold-out that only the audit sees."""
     plan = files.plan
     federation = Federation(
@@ -58,7 +62,7 @@ def build_jobs(
     holdout = files.records(plan.holdout.blob, network.near)[0] if plan.holdout else None
     tuning, audited = split_holdout(holdout)
     has_history = plan.forget.is_whole_clients and plan.sums.keys() == plan.forget.clients
-    job = Job(
+    job = JobContext(
         federation,
         original,
         tuning,
@@ -66,7 +70,7 @@ def build_jobs(
         follows_an_erasure=plan.start.kind == "unlearned",
         clean_start=files.weights(file_of(_registered(files))) if plan.model.clean_start else None,
         history=files.history if has_history else None,
-        shelf=files,
+        cache=files,
         report=progress.report,
     )
     return job, audited

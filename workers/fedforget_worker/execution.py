@@ -12,7 +12,7 @@ from urllib3.exceptions import HTTPError
 
 from fedforget.errors import FedforgetError
 from fedforget.ml.audit.run import audit
-from fedforget.ml.federation.context import Job, Meter, Outcome
+from fedforget.ml.federation.context import JobContext, Meter, Unlearned
 from fedforget.ml.methods.auto import auto, escalated
 from fedforget.ml.methods.conda import conda
 from fedforget.ml.methods.fedcare import fedcare
@@ -37,8 +37,8 @@ from fedforget_server.registry.checkpoints import file_of, get_checkpoint
 from fedforget_worker import assembly
 from fedforget_worker.compute import Failure
 from fedforget_worker.files import JobFiles
-from fedforget_worker.progress import Progress
-from fedforget_worker.report import write_account
+from fedforget_worker.progress import ProgressReporter
+from fedforget_worker.report import describe_work
 
 logger = logging.getLogger(__name__)
 
@@ -93,12 +93,12 @@ def _compute(
     if memory_failures:
         network.most_at_once = max(2, network.spec.training.batch_size >> memory_failures)
     job, audit_holdout = assembly.build_jobs(
-        files, network, original.result(), parameters, Progress(files.backend, files.lease)
+        files, network, original.result(), parameters, ProgressReporter(files.backend, files.lease)
     )
     assembly.check_ids_exist(files, job.federation, request_id)
     probes, manifest = assembly.load_probes(files), files.plan.model.spec.manifest
 
-    def judge(outcome: Outcome) -> tuple[Weights, Findings, Cost]:
+    def judge(outcome: Unlearned) -> tuple[Weights, Findings, Cost]:
         """What is audited is what is delivered: the weights in their registered types."""
         weights, meter = as_registered(outcome.weights, manifest), Meter(job.federation)
         if not is_finite(weights):
@@ -127,7 +127,7 @@ def _compute(
         blob=staged.result(),
         exact=outcome.exact,
         findings=findings,
-        account=write_account(files.plan, job, outcome, findings, cost, audit_cost),
+        account=describe_work(files.plan, job, outcome, findings, cost, audit_cost),
         fingerprint=fingerprint.tolist() if is_verified and fingerprint.isfinite().all() else None,
         uninvolved=[
             name
@@ -140,7 +140,7 @@ def _compute(
     )
 
 
-def _unlearn(files: JobFiles, job: Job, parameters: Parameters) -> Outcome:
+def _unlearn(files: JobFiles, job: JobContext, parameters: Parameters) -> Unlearned:
     match parameters:
         case AutoParameters():
             return auto(job, parameters)
@@ -154,7 +154,7 @@ def _unlearn(files: JobFiles, job: Job, parameters: Parameters) -> Outcome:
             with files.backend.read() as db:
                 given = get_checkpoint(db, parameters.checkpoint)
             step = {"step": "external", "checkpoint": given.id, "sha256": given.sha256}
-            return Outcome(files.weights(file_of(given)), [step])
+            return Unlearned(files.weights(file_of(given)), [step])
 
 
 def _doubting_earlier_erasures(findings: Findings) -> Findings:
@@ -168,6 +168,6 @@ def _doubting_earlier_erasures(findings: Findings) -> Findings:
     return replace(findings, verdict="inconclusive", reasons=[*others, reason])
 
 
-def _must_retrain(parameters: AutoParameters, outcome: Outcome, findings: Findings) -> bool:
+def _must_retrain(parameters: AutoParameters, outcome: Unlearned, findings: Findings) -> bool:
     was_retrained = any(step["step"] == "retrain" for step in outcome.steps)
     return parameters.require_passed and findings.verdict != "passed" and not was_retrained

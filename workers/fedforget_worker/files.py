@@ -11,7 +11,7 @@ from sqlalchemy import select
 from torch import Tensor
 
 from fedforget.evidence.digests import json_sha256
-from fedforget.ml.federation.context import History, ShelfKind
+from fedforget.ml.federation.context import CacheKind, History
 from fedforget.ml.models.records import Records
 from fedforget.ml.models.weights import Weights, for_computing
 from fedforget.protocol.spec import parameter_names
@@ -78,15 +78,15 @@ class JobFiles:
         arrays = {name: _as_array(tensor) for name, tensor in weights.items()}
         return self.space.stage(tensor_files.write(arrays, self.space.new_file()))
 
-    def load(self, kind: ShelfKind, name: str) -> Weights | None:
+    def load(self, kind: CacheKind, name: str) -> Weights | None:
         with self.backend.read() as db:
-            artifact = db.get(Artifact, (self.plan.model.name, self._shelf_name(kind, name)))
+            artifact = db.get(Artifact, (self.plan.model.name, self._cache_name(kind, name)))
         return self.weights(artifact.blob) if artifact else None
 
-    def save(self, kind: ShelfKind, name: str, weights: Weights) -> None:
-        self.keep(kind, self._shelf_name(kind, name), weights, for_this_job=kind == "progress")
+    def save(self, kind: CacheKind, name: str, weights: Weights) -> None:
+        self.keep(kind, self._cache_name(kind, name), weights, for_this_job=kind == "progress")
 
-    def _shelf_name(self, kind: ShelfKind, name: str) -> str:
+    def _cache_name(self, kind: CacheKind, name: str) -> str:
         plan, excluded = self.plan, self.plan.exclude
         if kind == "reference":
             # Reused only with the very same data left out, so it never saw the data in question.

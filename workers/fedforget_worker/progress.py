@@ -23,7 +23,7 @@ SPANS = {
 }
 
 
-class Progress:
+class ProgressReporter:
     def __init__(self, backend: Backend, lease: Lease) -> None:
         self._backend, self._lease = backend, lease
         self._stage, self._written_at = "", 0.0

@@ -23,7 +23,7 @@ from fedforget_server.registry import clients
 from fedforget_server.sites import orders
 from fedforget_server.sites.tables import SiteWork
 from fedforget_worker.files import JobFiles
-from fedforget_worker.progress import Progress
+from fedforget_worker.progress import ProgressReporter
 
 ORDER: TypeAdapter[Order] = TypeAdapter(Order)
 
@@ -31,7 +31,7 @@ ORDER: TypeAdapter[Order] = TypeAdapter(Order)
 class Dispatcher:
     """Serves all of a job's remote sites, so that weights sent to many are stored once."""
 
-    def __init__(self, files: JobFiles, progress: Progress, deadline: float) -> None:
+    def __init__(self, files: JobFiles, progress: ProgressReporter, deadline: float) -> None:
         self._files, self._progress, self._backend = files, progress, files.backend
         self._deadline = timedelta(seconds=deadline)
         self._model = files.plan.model

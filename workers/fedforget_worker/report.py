@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from fedforget import __version__
-from fedforget.ml.federation.context import Job, Outcome
+from fedforget.ml.federation.context import JobContext, Unlearned
 from fedforget.protocol.findings import Cost, Findings
 from fedforget_server.erasures.planning import Plan
 
 
-def write_account(
-    plan: Plan, job: Job, outcome: Outcome, findings: Findings, whole: Cost, audit: Cost
+def describe_work(
+    plan: Plan, job: JobContext, outcome: Unlearned, findings: Findings, whole: Cost, audit: Cost
 ) -> dict[str, Any]:
     pseudonym = {name: client.pseudonym for name, client in plan.clients.items()}
     class_name = {str(index): name for index, name in enumerate(plan.model.classes)}

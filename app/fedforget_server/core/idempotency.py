@@ -27,7 +27,7 @@ class UsedKey(Table):
 
 
 @dataclass(frozen=True)
-class Attempt:
+class IdempotentCall:
     """One POST. The key itself is never stored, so it salts the hash of the content."""
 
     actor: str

@@ -16,7 +16,7 @@ from fedforget_server.registry import clients
 from fedforget_server.registry.tables.checkpoints import Checkpoint
 from fedforget_server.registry.tables.datasets import Dataset
 from fedforget_server.registry.tables.models import Model
-from fedforget_server.registry.tables.rounds import ClientSums, Round, Stretch, Update
+from fedforget_server.registry.tables.rounds import ClientSums, Round, SumsSegment, Update
 
 ALWAYS_REMAINS = [
     ("the audit log and signed reports", "They are the proof, and hold no record id or free text."),
@@ -39,8 +39,8 @@ class Inventory:
     updates: list[Update]
     artifacts: list[Artifact]
     datasets: list[Dataset]  # to drop, or to write again without the records
-    dead_stretches: list[Stretch]  # no remaining checkpoint uses them
-    live_stretches: list[Stretch]
+    dead_stretches: list[SumsSegment]  # no remaining checkpoint uses them
+    live_stretches: list[SumsSegment]
     sums: list[ClientSums]
 
 
@@ -52,8 +52,10 @@ def take(db: Session, model: Model, request: UnlearnRequest) -> Inventory:
     needed = _needed_by_open_requests(db, model)
     doomed = [c for c in every if c.id in influenced - needed and c.blob]
     in_use = {c.stretch_id for c in every if c.blob and c.id not in influenced}
-    stretches = db.scalars(select(Stretch).filter_by(model_name=model.name)).all()
-    sums = db.scalars(select(ClientSums).join(Stretch).where(Stretch.model_name == model.name))
+    stretches = db.scalars(select(SumsSegment).filter_by(model_name=model.name)).all()
+    sums = db.scalars(
+        select(ClientSums).join(SumsSegment).where(SumsSegment.model_name == model.name)
+    )
     updates = select(Update).filter_by(model_name=model.name).where(Update.blob_key.is_not(None))
     after = {checkpoint.id for checkpoint in every if request.id in checkpoint.forgets}
     artifacts = db.scalars(select(Artifact).filter_by(model_name=model.name))

@@ -13,7 +13,7 @@ from fedforget_server.registry.checkpoints import get_checkpoint, get_head
 from fedforget_server.registry.tables.checkpoints import Checkpoint
 from fedforget_server.registry.tables.datasets import Dataset
 from fedforget_server.registry.tables.models import Client, Model
-from fedforget_server.registry.tables.rounds import ClientSums, Round, Stretch
+from fedforget_server.registry.tables.rounds import ClientSums, Round, SumsSegment
 from fedforget_server.sites.orders import remote_clients
 
 
@@ -26,7 +26,7 @@ class Plan:
     also_forgets: list[str]  # those earlier requests
     clients: dict[str, Client]
     rounds: list[Round]
-    stretch: Stretch | None
+    stretch: SumsSegment | None
     sums: dict[str, ClientSums]  # of the clients to forget
     hosted: dict[str, Dataset]
     remote: set[str]
@@ -69,7 +69,7 @@ def plan(
         also_forgets=[request.id for request in outstanding],
         clients=clients.of_model(db, model.name),
         rounds=history.live_rounds(db, model.name),
-        stretch=history.get_stretch(db, start.stretch_id),
+        stretch=history.get_segment(db, start.stretch_id),
         sums=history.client_sums(db, start.stretch_id, forget.clients),
         hosted=datasets.by_name(db, model.name, "client"),
         remote=remote_clients(db, model.name),

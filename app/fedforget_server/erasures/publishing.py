@@ -63,7 +63,7 @@ def publish(backend: Backend, lease: lifecycle.Lease, plan: Plan, result: Result
 
 def _add_checkpoint(db: Session, plan: Plan, request: UnlearnRequest, result: Result) -> Checkpoint:
     # Retrained weights owe nothing to the recorded updates, so their history starts empty.
-    parent = None if result.exact else history.get_stretch(db, plan.start.stretch_id)
+    parent = None if result.exact else history.get_segment(db, plan.start.stretch_id)
     stretch = history.fork(db, plan.model.name, parent, without=plan.forget.clients)
     stretch.sealed = True
     return checkpoints.add(

@@ -20,7 +20,7 @@ from fedforget_server import log
 from fedforget_server.access.callers import Caller
 from fedforget_server.core.backend import Backend
 from fedforget_server.core.database import new_id, now
-from fedforget_server.core.idempotency import Attempt
+from fedforget_server.core.idempotency import IdempotentCall
 from fedforget_server.core.problems import ConflictError, InvalidError
 from fedforget_server.erasures import legal, lifecycle, planning, preflight, scopes, standing
 from fedforget_server.erasures.lookup import get_request, record_event
@@ -63,7 +63,7 @@ def accept(backend: Backend, body: UnlearnRequestIn, caller: Caller, key: str | 
         raise InvalidError("future-date", f"received_on is {body.received_on}, in the future.")
     if body.ids:
         preview(backend, body, caller)
-    attempt = Attempt(caller.id, key, body.model_dump_json())
+    attempt = IdempotentCall(caller.id, key, body.model_dump_json())
     with backend.write() as db:
         if made := attempt.made_before(db):
             return made
@@ -161,7 +161,10 @@ def cancel(db: Session, request: UnlearnRequest, actor: str, *, dry_run: bool) -
 
 def retry(db: Session, request_id: str, caller: Caller, key: str | None, *, dry_run: bool) -> None:
     """Run it again, as a new job, from the model as it is now."""
-    request, attempt = get_request(db, request_id, caller), Attempt(caller.id, key, request_id)
+    request, attempt = (
+        get_request(db, request_id, caller),
+        IdempotentCall(caller.id, key, request_id),
+    )
     if attempt.made_before(db):
         return
     _check_not_promoted(request, "run again")

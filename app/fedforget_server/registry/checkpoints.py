@@ -10,7 +10,7 @@ from fedforget.protocol.spec import Manifest
 from fedforget_server import log
 from fedforget_server.access.callers import Caller
 from fedforget_server.core.backend import Backend
-from fedforget_server.core.idempotency import Attempt
+from fedforget_server.core.idempotency import IdempotentCall
 from fedforget_server.core.problems import GoneError, NotFoundError
 from fedforget_server.core.storage.blobs import Blob, keep
 from fedforget_server.core.storage.transfers import Upload
@@ -69,7 +69,7 @@ def accept_upload(
     backend: Backend, model: Model, upload: Upload, caller: Caller, key: str | None
 ) -> Checkpoint:
     blob = stage_weights(upload, model.spec.manifest, f'Checkpoint of model "{model.name}"')
-    attempt = Attempt(caller.id, key, f"{model.name} {upload.sha256}")
+    attempt = IdempotentCall(caller.id, key, f"{model.name} {upload.sha256}")
     with backend.write() as db:
         if made := attempt.made_before(db):
             return get_checkpoint(db, made)

@@ -101,7 +101,7 @@ def _gather(db: Session, slot: Slot, body: RoundIn) -> Ingredients:
             "stale-base",
             f"Round {slot.number}: {listed(stale)} started from another checkpoint than {base.id}.",
         )
-    stretch = history.get_stretch(db, base.stretch_id)
+    stretch = history.get_segment(db, base.stretch_id)
     earlier = history.client_sums(db, base.stretch_id, list(updates))
     return Ingredients(base, updates, result, earlier, stretch.totals if stretch else None)
 
@@ -181,7 +181,7 @@ def _publish(
 
 
 def _advance_sums(db: Session, base: Checkpoint, folded: Folded) -> int:
-    stretch = history.get_stretch(db, base.stretch_id)
+    stretch = history.get_segment(db, base.stretch_id)
     if stretch is None or stretch.sealed:
         stretch = history.fork(db, base.model_name, stretch)
     rows = history.client_sums(db, stretch.id, list(folded.sums))

@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 from fedforget_server import log
 from fedforget_server.core.storage.blobs import Blob, discard
 from fedforget_server.registry.tables.models import Model
-from fedforget_server.registry.tables.rounds import ClientSums, Round, Stretch, Update
+from fedforget_server.registry.tables.rounds import ClientSums, Round, SumsSegment, Update
 
 FIRST_RUN = "main"
 
@@ -23,8 +23,8 @@ def live_rounds(db: Session, model_name: str) -> list[Round]:
     return list(db.scalars(query.order_by(Round.position)))
 
 
-def get_stretch(db: Session, stretch_id: int | None) -> Stretch | None:
-    return db.get(Stretch, stretch_id) if stretch_id else None
+def get_segment(db: Session, stretch_id: int | None) -> SumsSegment | None:
+    return db.get(SumsSegment, stretch_id) if stretch_id else None
 
 
 def client_sums(
@@ -37,10 +37,10 @@ def client_sums(
 
 
 def fork(
-    db: Session, model_name: str, parent: Stretch | None, without: Collection[str] = ()
-) -> Stretch:
+    db: Session, model_name: str, parent: SumsSegment | None, without: Collection[str] = ()
+) -> SumsSegment:
     """A stretch that carries on from `parent`. Sums that an edit used are left out of it."""
-    stretch = Stretch(model_name=model_name)
+    stretch = SumsSegment(model_name=model_name)
     if parent:
         stretch.totals, stretch.updates = parent.totals, parent.updates
     db.add(stretch)
@@ -57,7 +57,7 @@ def release(db: Session, blobs: Collection[Blob | None]) -> None:
     """Discard those of these files that no stretch uses any more."""
     for blob in filter(None, blobs):
         as_sums = exists().where(ClientSums.blob_key == blob.key)
-        as_totals = exists().where(Stretch.totals_key == blob.key)
+        as_totals = exists().where(SumsSegment.totals_key == blob.key)
         if not db.scalar(select(as_sums | as_totals)):
             discard(blob)
 

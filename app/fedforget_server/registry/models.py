@@ -6,7 +6,7 @@ from sqlalchemy.orm import Session
 from fedforget.protocol.api.models import ModelIn
 from fedforget_server import log
 from fedforget_server.access.callers import Caller
-from fedforget_server.core.idempotency import Attempt
+from fedforget_server.core.idempotency import IdempotentCall
 from fedforget_server.core.problems import ConflictError, NotFoundError
 from fedforget_server.registry.tables.models import SPEC, Model
 
@@ -38,7 +38,7 @@ def head_id(model: Model) -> str:
 def register(db: Session, body: ModelIn, caller: Caller, key: str | None) -> Model:
     """A model is complete once it has weights. Until then, registering again replaces it."""
     caller.check_model(body.name)
-    attempt = Attempt(caller.id, key, body.model_dump_json())
+    attempt = IdempotentCall(caller.id, key, body.model_dump_json())
     if made := attempt.made_before(db):
         return get_model(db, made)
     model = db.scalar(select(Model).filter_by(name=body.name)) or Model(name=body.name)

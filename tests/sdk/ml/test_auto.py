@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedforget.ml import simulation
-from fedforget.ml.federation.context import Job, Meter
+from fedforget.ml.federation.context import JobContext, Meter
 from fedforget.ml.federation.lockstep import Lockstep
 from fedforget.ml.federation.rounds import Federation, RecordedRound
 from fedforget.ml.federation.sites.gradient import mean_gradient, next_records
@@ -184,7 +184,7 @@ def test_an_interrupted_job_goes_on_to_the_same_result(federation, monkeypatch):
 
     with pytest.raises(InterruptedError):
         auto(replace(broken, report=fail_late), AutoParameters())
-    resumed = job_for(federation, OSLO, shelf=broken.shelf)
+    resumed = job_for(federation, OSLO, cache=broken.cache)
 
     torch.testing.assert_close(auto(resumed, AutoParameters()).weights, wanted, rtol=0, atol=0)
     assert resumed.federation.exchanges <= whole.federation.exchanges - 10
@@ -204,7 +204,7 @@ def test_a_rare_class_is_learned_before_it_stops():
     original["5.bias"][1] += 2  # it now errs as often as a model that never finds the class
     sites = {name: LocalSite(network, own, [], ID_KEY) for name, own in clients.items()}
     gone, rounds = Scope(clients=frozenset(["site-0"])), [RecordedRound(list(sites))] * 20
-    job = Job(
+    job = JobContext(
         Federation(network, sites, list(sites), gone, gone, rounds), original, records[-3000:]
     )
     unseen = records[8000:11_000]

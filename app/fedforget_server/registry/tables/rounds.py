@@ -44,7 +44,7 @@ class Update(Table):
     blob: Mapped[Blob | None] = relationship(lazy="joined")
 
 
-class Stretch(Table):
+class SumsSegment(Table):
     """The running sums along a stretch of the lineage.
 
     Rounds fold into it in place until a job reads it and seals it. The next round then carries on

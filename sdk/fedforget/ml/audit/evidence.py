@@ -7,7 +7,7 @@ from torch import Tensor
 from fedforget.ml.audit import classes, rules
 from fedforget.ml.audit.rules import Subject
 from fedforget.ml.federation import utility
-from fedforget.ml.federation.context import Job
+from fedforget.ml.federation.context import JobContext
 from fedforget.ml.federation.rounds import MOST_SCORED, over_all
 from fedforget.ml.measures import membership, statistics
 from fedforget.ml.models.records import Records, seeded
@@ -25,7 +25,7 @@ TOO_FEW = "There are too few records to test, or to compare with. Retraining wou
 
 @dataclass
 class Evidence:
-    job: Job
+    job: JobContext
     models: dict[str, Weights]
     holdout: Records | None
     checks: list[Check] = field(default_factory=list)

@@ -6,7 +6,7 @@ from functools import partial
 from fedforget.ml.audit import rules
 from fedforget.ml.audit.evidence import Evidence
 from fedforget.ml.audit.short_rounds import train_in_short_rounds
-from fedforget.ml.federation.context import Job
+from fedforget.ml.federation.context import JobContext
 from fedforget.ml.federation.rounds import QuorumError
 from fedforget.ml.models.network import derive_seed
 from fedforget.ml.models.records import Records
@@ -28,7 +28,9 @@ NEVER_RUN = [
 ]
 
 
-def audit(job: Job, result: Weights, probes: Mapping[str, Records], *, exact: bool) -> Findings:
+def audit(
+    job: JobContext, result: Weights, probes: Mapping[str, Records], *, exact: bool
+) -> Findings:
     """`exact` says that the result was trained anew, which is evidence in itself."""
     models = {"original": job.original, "result": result}
     holdout = _enough_of_the_holdout(job)
@@ -58,7 +60,7 @@ def audit(job: Job, result: Weights, probes: Mapping[str, Records], *, exact: bo
     return Findings(verdict, reasons, kept, evidence.checks, accuracy, not_run + NEVER_RUN)
 
 
-def _enough_of_the_holdout(job: Job) -> Records | None:
+def _enough_of_the_holdout(job: JobContext) -> Records | None:
     if job.holdout is None:
         return None
     affordable = min(job.federation.round_examples / 2 or MOST_HOLDOUT, MOST_HOLDOUT)
@@ -67,12 +69,12 @@ def _enough_of_the_holdout(job: Job) -> Records | None:
     return job.holdout[: int(min(wanted, MOST_LOGITS / classes))]
 
 
-def _has_something_to_test(job: Job) -> bool:
+def _has_something_to_test(job: JobContext) -> bool:
     counts = (sum(census.forgotten_by_class) for census in job.federation.census.values())
     return bool(job.federation.forget.classes) or max(counts, default=0) >= FEWEST_SCORED
 
 
-def _reference_and_relapse(job: Job, result: Weights, exact: bool) -> dict[str, Weights]:
+def _reference_and_relapse(job: JobContext, result: Weights, exact: bool) -> dict[str, Weights]:
     """A model that never saw the data, and the result after a little ordinary training."""
     federation, seed = job.federation, derive_seed(job.seed, "audit")
     if not federation.census or not federation.has_quorum:

@@ -16,28 +16,28 @@ from fedforget.protocol.findings import Cost
 
 TUNING_SHARE = 0.3
 
-ShelfKind = Literal["generator", "reference", "progress"]
+CacheKind = Literal["generator", "reference", "progress"]
 
 
-class Shelf(Protocol):
+class Cache(Protocol):
     """Keeps tensors between jobs, each kind only for as long as it may be reused.
 
     A generator serves one checkpoint, a reference one set of excluded data, and progress one job.
     """
 
-    def load(self, kind: ShelfKind, name: str) -> Weights | None: ...
+    def load(self, kind: CacheKind, name: str) -> Weights | None: ...
 
-    def save(self, kind: ShelfKind, name: str, weights: Weights) -> None: ...
+    def save(self, kind: CacheKind, name: str, weights: Weights) -> None: ...
 
 
 @dataclass
-class MemoryShelf:
-    items: dict[tuple[ShelfKind, str], Weights] = field(default_factory=dict)
+class MemoryCache:
+    items: dict[tuple[CacheKind, str], Weights] = field(default_factory=dict)
 
-    def load(self, kind: ShelfKind, name: str) -> Weights | None:
+    def load(self, kind: CacheKind, name: str) -> Weights | None:
         return self.items.get((kind, name))
 
-    def save(self, kind: ShelfKind, name: str, weights: Weights) -> None:
+    def save(self, kind: CacheKind, name: str, weights: Weights) -> None:
         self.items[kind, name] = weights
 
 
@@ -52,7 +52,7 @@ class History:
 
 
 @dataclass(frozen=True)
-class Job:
+class JobContext:
     federation: Federation
     original: Weights
     holdout: Records | None  # methods and the audit each get a part of their own
@@ -60,7 +60,7 @@ class Job:
     follows_an_erasure: bool = False  # `original` is an earlier request's result
     clean_start: Weights | None = None
     history: Callable[[], History] | None = None
-    shelf: Shelf = field(default_factory=MemoryShelf)
+    cache: Cache = field(default_factory=MemoryCache)
     report: Callable[[str, float], None] = lambda stage, done: None
 
     @property
@@ -71,16 +71,16 @@ class Job:
         """Weights that never saw a client's data."""
         return self.clean_start or self.network.fresh_weights(derive_seed(self.seed, purpose))
 
-    def kept(self, kind: ShelfKind, name: str, compute: Callable[[], Weights]) -> Weights:
-        weights = self.shelf.load(kind, name)
+    def kept(self, kind: CacheKind, name: str, compute: Callable[[], Weights]) -> Weights:
+        weights = self.cache.load(kind, name)
         if weights is None:
             weights = compute()
-            self.shelf.save(kind, name, weights)
+            self.cache.save(kind, name, weights)
         return weights
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Unlearned:
     weights: Weights
     steps: list[dict[str, Any]]  # what was done, and why, for the report
     exact: bool = False  # the weights never saw the data

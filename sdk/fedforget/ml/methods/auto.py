@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from fedforget.errors import FedforgetError
 from fedforget.ml.federation import utility
-from fedforget.ml.federation.context import Job, Outcome
+from fedforget.ml.federation.context import JobContext, Unlearned
 from fedforget.ml.methods.conda import conda
 from fedforget.ml.methods.fast_retrain import FastRetraining
 from fedforget.ml.methods.fedcare import fedcare
@@ -21,7 +21,7 @@ from fedforget.protocol.parameters import (
 )
 
 
-def auto(job: Job, parameters: AutoParameters) -> Outcome:
+def auto(job: JobContext, parameters: AutoParameters) -> Unlearned:
     federation = job.federation
     if not federation.retained_sizes or not federation.has_quorum:
         if job.history is None:
@@ -45,6 +45,6 @@ def auto(job: Job, parameters: AutoParameters) -> Outcome:
     return outcome
 
 
-def escalated(tried: Outcome | None, why: str, final: Outcome) -> Outcome:
+def escalated(tried: Unlearned | None, why: str, final: Unlearned) -> Unlearned:
     earlier = tried.steps if tried else []
     return replace(final, steps=[*earlier, {"step": "auto", "why": why}, *final.steps])

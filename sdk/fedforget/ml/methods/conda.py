@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fedforget.errors import FedforgetError
-from fedforget.ml.federation.context import History, Job, Outcome
+from fedforget.ml.federation.context import History, JobContext, Unlearned
 from fedforget.ml.methods.recovery import recover
 from fedforget.ml.methods.tuning import holdout_meter, is_slight
 from fedforget.ml.models.weights import Weights, flatten, with_vector
@@ -40,7 +40,7 @@ def dampen(
     return factor.masked_fill_(ratio >= alpha, 1).mul_(vector)
 
 
-def conda(job: Job, parameters: CondaParameters) -> Outcome:
+def conda(job: JobContext, parameters: CondaParameters) -> Unlearned:
     if job.history is None:
         raise FedforgetError("ConDa needs the recorded history of the clients to forget.")
     job.report("dampening", 0)
@@ -68,7 +68,7 @@ def conda(job: Job, parameters: CondaParameters) -> Outcome:
     if parameters.recovery_rounds:
         weights = recover(job, weights, parameters.recovery_rounds)
         steps.append({"step": "recovery", "rounds": parameters.recovery_rounds})
-    return Outcome(weights, steps)
+    return Unlearned(weights, steps)
 
 
 def _cut_offs(ratio: Tensor, shares: tuple[float, ...]) -> list[float]:
@@ -86,7 +86,7 @@ def _largest(alphas: list[float], is_safe: Callable[[float], bool]) -> float:
 
 
 def _moves_little(
-    job: Job, parameters: CondaParameters, vector: Tensor, ratio: Tensor, largest: float
+    job: JobContext, parameters: CondaParameters, vector: Tensor, ratio: Tensor, largest: float
 ) -> Callable[[float], bool]:
     """By the root mean square, over tensors, of how far each moves against its own norm."""
     tensors = [job.original[name] for name in job.network.parameter_names]

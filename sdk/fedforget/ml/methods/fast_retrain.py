@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 import torch
 
-from fedforget.ml.federation.context import Job, Outcome
+from fedforget.ml.federation.context import JobContext, Unlearned
 from fedforget.ml.federation.lockstep import Lockstep, Position
 from fedforget.ml.federation.sites.head import RECORDS_PER_CLASS
-from fedforget.ml.methods.goal import accuracy_to_match, gauge_for
+from fedforget.ml.methods.goal import accuracy_to_match, meter_for
 from fedforget.ml.methods.recovery import recover
 from fedforget.ml.models.network import TRAINING_PASSES, derive_seed
 from fedforget.ml.models.weights import Weights, between, is_finite
@@ -39,7 +39,7 @@ class Attempt:
         parts = {"weights": self.at.weights, "average": self.at.average, "moments": self.at.moments}
         tensors = {f"{part}/{n}": t.clone() for part, own in parts.items() for n, t in own.items()}
         numbers = [self.at.steps, self.backbone_share, self.cost, *self.accuracies]
-        # As integers, which a shelf returns to the bit.
+        # As integers, which a cache returns to the bit.
         return tensors | {"numbers": torch.tensor(numbers, dtype=torch.float64).view(torch.int64)}
 
     @classmethod
@@ -55,7 +55,7 @@ class Attempt:
 class FastRetraining:
     """From the original, it takes one number: the accuracy at which to stop."""
 
-    def __init__(self, job: Job, rounds: int, max_cost: float) -> None:
+    def __init__(self, job: JobContext, rounds: int, max_cost: float) -> None:
         self.job, self.max_cost = job, min(max_cost, 1)
         network, records = job.network, job.federation.retraining_examples(rounds)
         self._full_flops = max(TRAINING_PASSES * network.forward_flops * records, 1)
@@ -65,23 +65,23 @@ class FastRetraining:
         self._step_cost = max(
             self._lockstep.step_flops / self._full_flops, TRAINING_PASSES * batch * self._pass_cost
         )
-        self._gauge = gauge_for(job)
-        self._check_cost = self._gauge.records * self._pass_cost
+        self._meter = meter_for(job)
+        self._check_cost = self._meter.records * self._pass_cost
         share = min(PROBE_COST * rounds, 1)
         probe_cost = share / rounds + self._check_cost
         affordable = min(MOST_PROBES, math.floor(self.max_cost / 4 / probe_cost))
-        self.to_match, probes = accuracy_to_match(job, self._gauge, share, affordable)
+        self.to_match, probes = accuracy_to_match(job, self._meter, share, affordable)
         self.cost, self.accuracy = self._check_cost + probes * probe_cost, 0.0
         # Only once, or each of many requests in a row would raise the bar for the next.
         lead = 0 if job.follows_an_erasure else min(LEAD, (1 - self.to_match) / 10)
         self._goal = self.to_match + lead
 
-    def run(self) -> Outcome:
+    def run(self) -> Unlearned:
         attempt, saved_at = self._begin(), time.monotonic()
         earlier = attempt.at.average
         while not (why := self._reason_to_stop(attempt)):
             if time.monotonic() - saved_at >= SAVE_EVERY_SECONDS:
-                self.job.shelf.save("progress", "auto", attempt.as_tensors())
+                self.job.cache.save("progress", "auto", attempt.as_tensors())
                 saved_at = time.monotonic()
             earlier = attempt.at.average
             self._go_to_next_check(attempt)
@@ -91,8 +91,8 @@ class FastRetraining:
             "why": f"new weights need no test to show that they have forgotten; stopped as {why}",
             "steps": attempt.at.steps,
             "records_in_a_step": self._lockstep.batch,
-            "checked_on": self._gauge.checked_on,
-            "original_accuracy": self._gauge.original,
+            "checked_on": self._meter.checked_on,
+            "original_accuracy": self._meter.original,
             "accuracy_to_match": self.to_match,
             "accuracy_at_last_check": self.accuracy,
         }
@@ -101,10 +101,10 @@ class FastRetraining:
             before = attempt.accuracies[-2]
             weights = between(earlier, weights, (self._goal - before) / (self.accuracy - before))
             self.accuracy = self._goal
-        return self._with_ordinary_head(Outcome(weights, [step], exact=True))
+        return self._with_ordinary_head(Unlearned(weights, [step], exact=True))
 
     def _begin(self) -> Attempt:
-        if saved := self.job.shelf.load("progress", "auto"):
+        if saved := self.job.cache.load("progress", "auto"):
             return Attempt.of(saved)
         start = self.job.untrained("auto")
         attempts: list[Attempt] = []
@@ -128,7 +128,7 @@ class FastRetraining:
             slowing = FULL_RATE_UNTIL / max(attempt.cost, FULL_RATE_UNTIL)
             self._lockstep.step(at, RATE * slowing, attempt.backbone_share)
             attempt.cost += self._step_cost
-        attempt.accuracies.append(self._gauge.accuracy(at.average))
+        attempt.accuracies.append(self._meter.accuracy(at.average))
         attempt.cost += self._check_cost
 
     def _reason_to_stop(self, attempt: Attempt) -> str | None:
@@ -143,7 +143,7 @@ class FastRetraining:
         may_give_up = 1 - now <= CLOSE_ENOUGH * (1 - self.to_match) or attempt.cost >= PATIENT_UNTIL
         return "accuracy no longer rose" if is_flat and may_give_up else None
 
-    def _with_ordinary_head(self, outcome: Outcome) -> Outcome:
+    def _with_ordinary_head(self, outcome: Unlearned) -> Unlearned:
         """FedAvg on unlike clients has its own balance of classes, which is mostly in the head."""
         network = self.job.network
         most = RECORDS_PER_CLASS * network.spec.num_classes
@@ -154,7 +154,7 @@ class FastRetraining:
         if not network.head_gives_logits or cost > min(HEAD_MOST_COST, self.max_cost - self.cost):
             return outcome
         weights = recover(self.job, outcome.weights, HEAD_ROUNDS, filter_rollback=False)
-        loss, self.cost = self.accuracy - self._gauge.accuracy(weights), self.cost + cost
+        loss, self.cost = self.accuracy - self._meter.accuracy(weights), self.cost + cost
         # Only as much of it as keeps the original's accuracy, or losses would add up over requests.
         kept = min(1, (self.accuracy - self.to_match) / loss) if loss > 0 else 1
         if kept <= 0 or not is_finite(weights):
@@ -167,4 +167,4 @@ class FastRetraining:
             "rounds": HEAD_ROUNDS,
             "share_kept": kept,
         }
-        return Outcome(weights, [*outcome.steps, step], exact=True)
+        return Unlearned(weights, [*outcome.steps, step], exact=True)

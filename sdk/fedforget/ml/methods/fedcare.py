@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fedforget.errors import FedforgetError
-from fedforget.ml.federation.context import Job, Meter, Outcome
+from fedforget.ml.federation.context import JobContext, Meter, Unlearned
 from fedforget.ml.federation.rounds import over_all
 from fedforget.ml.federation.sites.base import Inputs
 from fedforget.ml.methods.recovery import recover
@@ -28,7 +28,7 @@ BLANK_OUTPUT_GAP = 30.0  # so far down that later training sends it no gradient
 Steps = list[dict[str, Any]]
 
 
-def fedcare(job: Job, parameters: FedcareParameters) -> Outcome:
+def fedcare(job: JobContext, parameters: FedcareParameters) -> Unlearned:
     steps: Steps = []
     job.federation.check_quorum()
     norm: GeneratorNorm = "batch" if parameters.ablation == "M1" else "group"
@@ -38,10 +38,10 @@ def fedcare(job: Job, parameters: FedcareParameters) -> Outcome:
         job.report("ascending", 0)
         inputs = {"model": ascended, **generator}
         ascended = _ascend(job, parameters, norm, client, forget, inputs, steps)
-    return Outcome(_deepest_that_recovers(job, parameters, ascended, steps), steps)
+    return Unlearned(_deepest_that_recovers(job, parameters, ascended, steps), steps)
 
 
-def _generator(job: Job, norm: GeneratorNorm, training_steps: int, steps: Steps) -> Inputs:
+def _generator(job: JobContext, norm: GeneratorNorm, training_steps: int, steps: Steps) -> Inputs:
     if job.network.spec.input_dtype != "float32":
         steps.append({"step": "generator", "why": "left out: token ids cannot be generated"})
         return {}
@@ -57,7 +57,7 @@ def _generator(job: Job, norm: GeneratorNorm, training_steps: int, steps: Steps)
     return {"generator": weights}
 
 
-def _input_scale(job: Job) -> tuple[list[float], list[float]]:
+def _input_scale(job: JobContext) -> tuple[list[float], list[float]]:
     """The mean and deviation of each channel, over the sites that have enough records to say."""
     told = [census for census in job.federation.census.values() if census.input_mean]
     if not told:
@@ -68,7 +68,7 @@ def _input_scale(job: Job) -> tuple[list[float], list[float]]:
     return means.mean(0).tolist(), (within + means.var(0, correction=0)).sqrt().tolist()
 
 
-def _targets(job: Job) -> Iterator[tuple[str, Selection]]:
+def _targets(job: JobContext) -> Iterator[tuple[str, Selection]]:
     """Who ascends on what. For a class, that is the site with the most of it (section 3.4)."""
     forget, census = job.federation.forget, job.federation.census
     classes_at: dict[str, set[int]] = {name: set() for name in forget.named_clients}
@@ -82,7 +82,7 @@ def _targets(job: Job) -> Iterator[tuple[str, Selection]]:
 
 
 def _ascend(
-    job: Job,
+    job: JobContext,
     parameters: FedcareParameters,
     norm: GeneratorNorm,
     client: str,
@@ -112,7 +112,7 @@ def _ascend(
 
 
 def _deepest_that_recovers(
-    job: Job, parameters: FedcareParameters, ascended: Weights, steps: Steps
+    job: JobContext, parameters: FedcareParameters, ascended: Weights, steps: Steps
 ) -> Weights:
     """Ascent that went too far cannot be recovered from, so step back until it can."""
     federation, names = job.federation, job.network.parameter_names

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from fedforget.ml.federation import utility
-from fedforget.ml.federation.context import Job
+from fedforget.ml.federation.context import JobContext
 from fedforget.ml.federation.rounds import over_all
 from fedforget.ml.methods.tuning import holdout_meter
 from fedforget.ml.models.network import derive_seed
@@ -16,7 +16,7 @@ FIRST_GAIN = 0.03  # short rounds gain a little on FedAvg even where nothing hel
 
 
 @dataclass(frozen=True)
-class Gauge:
+class AccuracyMeter:
     checked_on: str
     records: int
     original: float  # 0 where there is nothing to measure on
@@ -26,7 +26,7 @@ class Gauge:
         return self._measure(weights) if is_finite(weights) else 0
 
 
-def gauge_for(job: Job) -> Gauge:
+def meter_for(job: JobContext) -> AccuracyMeter:
     """On the methods' part of the hold-out or, if that is small, on the sites' records."""
     importance = utility.class_weights(job.federation)
     if job.holdout:
@@ -34,28 +34,32 @@ def gauge_for(job: Job) -> Gauge:
         counts = job.holdout.labels.bincount(minlength=len(importance)).float()
         importance *= 1 + counts[counts > 0].mean() / counts.clamp(min=1)
     if meter := holdout_meter(job, importance):
-        return Gauge("hold-out", len(meter.records), meter.original_accuracy, meter.accuracy)
+        return AccuracyMeter(
+            "hold-out", len(meter.records), meter.original_accuracy, meter.accuracy
+        )
 
     def at_sites(weights: Weights) -> float:
         by_client = job.federation.retained_accuracy({"model": weights}, RECORDS_CHECKED_AT_SITES)
         return over_all(by_client)["model"].value if by_client else 0
 
     records = min(sum(job.federation.retained_sizes.values()), RECORDS_CHECKED_AT_SITES)
-    return Gauge("retained records", records, at_sites(job.original), at_sites)
+    return AccuracyMeter("retained records", records, at_sites(job.original), at_sites)
 
 
-def accuracy_to_match(job: Job, gauge: Gauge, share: float, most_rounds: int) -> tuple[float, int]:
+def accuracy_to_match(
+    job: JobContext, meter: AccuracyMeter, share: float, most_rounds: int
+) -> tuple[float, int]:
     """The original's, unless the data to forget was holding it back. Also the rounds that it ran.
 
     To tell, a copy trains on for as long as that clearly helps, each round on a `share` of the
     retained records. Only its accuracy is kept.
     """
-    federation, weights, best, done = job.federation, job.original, gauge.original, 0
+    federation, weights, best, done = job.federation, job.original, meter.original, 0
     while done < most_rounds:
         like = federation.late_round(done)
         weights = federation.train_round(weights, like, derive_seed(job.seed, "goal", done), share)
-        done, reached = done + 1, gauge.accuracy(weights)
+        done, reached = done + 1, meter.accuracy(weights)
         if reached < best + (FIRST_GAIN if done == 1 else CLEAR_GAIN):
             break
         best = reached
-    return max(gauge.original, best - CLEAR_GAIN), done
+    return max(meter.original, best - CLEAR_GAIN), done

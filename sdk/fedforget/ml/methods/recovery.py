@@ -1,6 +1,6 @@
 """FedCARE's recovery (section 3.3): train only the head, and never back toward the original."""
 
-from fedforget.ml.federation.context import Job
+from fedforget.ml.federation.context import JobContext
 from fedforget.ml.models.network import derive_seed
 from fedforget.ml.models.projection import without_conflict
 from fedforget.ml.models.weights import Weights, flatten, with_vector
@@ -8,7 +8,12 @@ from fedforget.protocol import orders
 
 
 def recover(
-    job: Job, unlearned: Weights, rounds: int, *, freeze: bool = True, filter_rollback: bool = True
+    job: JobContext,
+    unlearned: Weights,
+    rounds: int,
+    *,
+    freeze: bool = True,
+    filter_rollback: bool = True,
 ) -> Weights:
     federation, network = job.federation, job.network
     names = network.head_parameter_names if freeze else network.parameter_names

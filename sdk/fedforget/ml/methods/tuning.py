@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fedforget.ml.federation import utility
-from fedforget.ml.federation.context import Job
+from fedforget.ml.federation.context import JobContext
 from fedforget.ml.measures import statistics
 from fedforget.ml.models.records import Records
 from fedforget.ml.models.weights import Weights
@@ -16,7 +16,7 @@ SLIGHT_DROP = 0.0065  # enough by itself, or a small hold-out would allow nothin
 
 
 class HoldoutMeter:
-    def __init__(self, job: Job, records: Records, importance: Tensor) -> None:
+    def __init__(self, job: JobContext, records: Records, importance: Tensor) -> None:
         self._network, self.records, self._importance = job.network, records, importance
         self._before = self._right(job.original)
         self.original_accuracy = float(importance @ self._before.float() / importance.sum())
@@ -37,7 +37,7 @@ def is_slight(drop: Estimate) -> bool:
 
 
 def holdout_meter(
-    job: Job, class_weights: Tensor | None = None, fewest: int = FEWEST_RECORDS
+    job: JobContext, class_weights: Tensor | None = None, fewest: int = FEWEST_RECORDS
 ) -> HoldoutMeter | None:
     """None with under `fewest` usable records."""
     if job.holdout is None:
