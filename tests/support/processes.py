@@ -50,6 +50,15 @@ def run_cli(*arguments, **settings):
     return subprocess.run(command, env=environment(**settings), capture_output=True, text=True)
 
 
+def run_next_job(backend, model):
+    """For a server that has no worker: do a worker's part here, when the test says so."""
+    lease = lifecycle.claim(backend, model.name)
+    if lease and (failure := execution.attempt(backend, lease)):
+        tasks.record_failure(backend, lease, failure)
+    backend.blobs.sweep()
+    return lease
+
+
 class Process:
     def __init__(self, command, log, ready, **popen):
         self.command, self.log, self.ready, self.popen = list(map(str, command)), log, ready, popen
@@ -121,12 +130,7 @@ class Server(contextlib.AbstractContextManager):
         return run_cli(*arguments, url=self.url, token=TOKEN)
 
     def run_next_job(self, model):
-        """For a server that has no worker: do a worker's part here, when the test says so."""
-        lease = lifecycle.claim(self.backend, model.name)
-        if lease and (failure := execution.attempt(self.backend, lease)):
-            tasks.record_failure(self.backend, lease, failure)
-        self.backend.blobs.sweep()
-        return lease
+        return run_next_job(self.backend, model)
 
     def finish(self, model, **request):
         filed = model.forget(**request)

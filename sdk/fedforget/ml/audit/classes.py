@@ -26,7 +26,7 @@ def output_auc(logits: Tensor, labels: Tensor, label: int) -> Estimate:
 
 def feature_auc(features: Tensor, labels: Tensor, label: int) -> Estimate | None:
     """How well features find the class: a direction from half the records, tried on the rest."""
-    flat = features[:MOST_FEATURE_RECORDS].flatten(1).double().cpu().nan_to_num(0)
+    flat = features.reshape(len(features), -1)[:MOST_FEATURE_RECORDS].double().cpu().nan_to_num(0)
     flat = (flat - flat.mean(0)) / flat.std(0).clamp(min=1e-9)
     is_member = labels[: len(flat)] == label
     members, others = flat[is_member], flat[~is_member]
