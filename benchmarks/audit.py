@@ -39,7 +39,7 @@ def measure(case: Case, scenario: str) -> list[Row]:
     retrained = case.retraining(scenario, 0)["weights"]
     for name, weights in [("retrained", retrained), *placebos(job)]:
         meter = Meter(job.federation)
-        findings = audit(job, weights, {}, exact=False)
+        findings = audit(job, weights, {})
         rows.append(
             {
                 "candidate": name,

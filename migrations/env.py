@@ -1,11 +1,14 @@
 """Runs migrations on the server's own connection, or on the one that the settings name."""
 
+from functools import partial
+
 from alembic import context
 from sqlalchemy import Connection
 
 import fedforget_server.app  # noqa: F401 - defines every table
 from fedforget_server.core.backend import Backend
 from fedforget_server.core.database import Table, UtcDateTime
+from fedforget_server.core.migrating import put_object
 from fedforget_server.core.settings import Settings
 
 
@@ -22,5 +25,8 @@ def run(connection: Connection) -> None:
 if given := context.config.attributes.get("connection"):
     run(given)
 else:
-    with Backend(Settings()).database.write() as db:
+    backend = Backend(Settings())
+    backend.store.prepare()
+    context.config.attributes["put_object"] = partial(put_object, backend)
+    with backend.write() as db:
         run(db.connection())

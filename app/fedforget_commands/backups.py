@@ -1,6 +1,7 @@
 """Backup and restore. A backup is a home folder: `fedforget serve --home` can serve a copy."""
 
 import contextlib
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -13,6 +14,7 @@ from fedforget.errors import FedforgetError
 from fedforget.evidence.digests import file_sha256
 from fedforget_server.core.backend import DATABASE_FILE, Backend
 from fedforget_server.core.database import Table
+from fedforget_server.core.migrating import migrate
 from fedforget_server.core.settings import Settings
 from fedforget_server.core.storage.blobs import Blob
 from fedforget_server.log.tables import Event
@@ -41,16 +43,19 @@ def restore(folder: Path, target: Backend) -> None:
     if not (folder / DATABASE_FILE).exists():
         raise FedforgetError(f"{folder} is not a finished backup.")
     with tempfile.TemporaryDirectory(dir=target.settings.folder) as scratch:
-        # An older backup is migrated as a copy.
-        backup = _home(folder, Path(shutil.copy(folder / DATABASE_FILE, scratch)))
-        backup.database.migrate()
+        # An older backup is migrated as a copy, which links to its objects and may add some.
+        backup = _home(Path(scratch), Path(shutil.copy(folder / DATABASE_FILE, scratch)))
+        shutil.copytree(
+            folder.resolve() / "objects", Path(scratch, "objects"), copy_function=os.symlink
+        )
+        Path(scratch, "objects").chmod(0o700)
+        migrate(backup)
         _copy(backup, target)
         backup.database.engine.dispose()
 
 
 def _copy(source: Backend, target: Backend) -> None:
-    target.database.migrate()
-    target.store.prepare()
+    migrate(target)
     with target.read() as db:
         if db.scalar(select(Event.seq).limit(1)):
             raise FedforgetError("Restore into a new database, before any server has used it.")

@@ -35,6 +35,7 @@ from fedforget_server.console import (
 from fedforget_server.core import background, problems
 from fedforget_server.core.backend import Backend
 from fedforget_server.core.limits import BodyLimit
+from fedforget_server.core.migrating import migrate
 from fedforget_server.core.request_log import RequestLog
 from fedforget_server.erasures import reconciler
 from fedforget_server.log import keys
@@ -55,8 +56,7 @@ PROBLEM: dict[str, Any] = {
 
 def prepare(backend: Backend) -> None:
     """Bring the database and the store up to date. Safe beside other replicas."""
-    backend.database.migrate()
-    backend.store.prepare()
+    migrate(backend)
     with backend.write() as db:
         if not keys.public_pem(db):
             keys.rotate(db, backend.settings, log.SERVICE)

@@ -67,7 +67,7 @@ class Trial:
         for request, excluded in zip(self.requests, self.excluded, strict=True):
             job = self.case.job(request, excluded)[0]
             is_later = request != excluded
-            outcome = method(replace(job, original=outcome.weights, follows_an_erasure=is_later))
+            outcome = method(replace(job, _original=outcome.weights, follows_an_erasure=is_later))
             exchanges += job.federation.exchanges
             steps += [step["step"] for step in outcome.steps]
         cost = {"seconds": time.process_time() - seconds, "flops": network.flops - flops}

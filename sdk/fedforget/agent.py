@@ -68,6 +68,8 @@ class SiteAgent:
         names = record_ids(range(len(records)) if ids is None else ids)
         _check(records, names, network)
         self._site = LocalSite(network, records, names, enrolment.id_key)
+        data = {"records": len(records), "first_rows": self._site.index.first_rows}
+        self._transport.call("PUT", "/site/data", data)
         self._job_id: str | None = None
         self._inputs: dict[str, Weights] = {}  # those of the last order, by hash
 
@@ -80,9 +82,10 @@ class SiteAgent:
         The service notes that the site has the current exclusion list.
         """
         enrolment = self._enrolment()
+        retained = (~self._site.selected(enrolment.exclusions)).nonzero().flatten().tolist()
         acknowledgement = {"exclusions_digest": enrolment.exclusions_digest}
         self._transport.call("PUT", "/site/acknowledgement", acknowledgement)
-        return (~self._site.selected(enrolment.exclusions)).nonzero().flatten().tolist()
+        return retained
 
     def run(self, stop: threading.Event | None = None) -> None:
         """Work until `stop` is set. It rides out a service that is down."""

@@ -37,9 +37,10 @@ class Recorder:
         self._spool.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.status: ModelOut = model.fetch_info()  # kept up to date in the background
         self._adopted: list[str] | None = None  # the erasures in the weights being trained
-        self._base: str | None = None  # for the next round, if it does not follow the last
+        # For the next round, if it does not follow the last. At first, as `record_round` has it.
+        self._base: str | None = None if self._spooled() else model.head
         self._position = max((int(path.suffix[1:]) for path in self._spooled()), default=0)
-        self._fault: FedforgetError | None = None
+        self._fault: Exception | None = None
         self._lock, self._closed = threading.Lock(), threading.Event()
         threading.Thread(target=self._keep_up, name="fedforget", daemon=True).start()
 
@@ -67,7 +68,12 @@ class Recorder:
         number: int,
         updates: Mapping[str, tuple[WeightsLike, float]],
         result: WeightsLike,
+        *,
+        lr: float | None = None,
+        trust_base: bool = False,
     ) -> None:
+        """Spool a round. The arguments are those of `Model.record_round`."""
+        self._raise_any_fault()
         manifest, writing = self.model.info.spec.manifest, self._spool / "writing"
         shutil.rmtree(writing, ignore_errors=True)
         writing.mkdir()
@@ -80,7 +86,13 @@ class Recorder:
             save_file(weights, writing / f"{index}.safetensors")
         save_file(plain_weights(result, manifest), writing / "result.safetensors")
         examples = {} if is_masked else {name: count for name, (_, count) in updates.items()}
-        entry = {"run": run, "number": number, "base": self._base, "examples": examples}
+        entry: dict[str, Any] = {
+            "run": run,
+            "number": number,
+            "base": self._base,
+            "examples": examples,
+        }
+        entry["options"] = {"lr": lr, "trust_base": trust_base}
         (writing / "round.json").write_text(json.dumps(entry))
         self._position += 1
         writing.rename(self._spool / f"round.{self._position:09}")
@@ -116,7 +128,7 @@ class Recorder:
             try:
                 self.status = self.model.fetch_info()
                 self._send_spooled()
-            except FedforgetError as error:
+            except (FedforgetError, OSError) as error:
                 if not _will_pass(error):
                     self._fault = error
                     return
@@ -129,7 +141,7 @@ class Recorder:
                 base = entry["base"] or last_result.read_text()
                 result = self._send(folder, entry, base) if base else ""
                 if not result:
-                    logger.warning("Round %d was overtaken by an erasure.", entry["number"])
+                    logger.warning("Round %d is dropped. Adopt the head.", entry["number"])
                     self._adopted = None
                 last_result.write_text(result)
                 shutil.rmtree(sent, ignore_errors=True)
@@ -144,11 +156,17 @@ class Recorder:
         result = folder / "result.safetensors"
         try:
             return self.model.record_round(
-                entry["number"], updates, result, base=base, run=entry["run"]
+                entry["number"],
+                updates,
+                result,
+                base=base,
+                run=entry["run"],
+                **entry.get("options", {}),
             ).result_id
         except ServiceError as error:
             if error.code not in OVERTAKEN:
                 raise
+            logger.warning("Round %d is not recorded: %s", entry["number"], error)
             return ""
 
 
@@ -156,7 +174,7 @@ def _are_equal(one: Weights, other: Weights) -> bool:
     return one.keys() == other.keys() and all(one[name].equal(other[name]) for name in one)
 
 
-def _will_pass(error: FedforgetError) -> bool:
+def _will_pass(error: Exception) -> bool:
     if isinstance(error, ServiceError):
         return error.status >= 500 or error.code in {"training-held", "rate-limited"}
     return isinstance(error, UnreachableError)

@@ -80,7 +80,9 @@ class Erasures(RuleBasedStateMachine):
         self.cases, self.hosted, self.rounds, self.purged = [], {}, 0, set()
         self.replaced_head, self.uploads = None, set()
 
-    @initialize(clean_start=st.booleans(), holdout=usually, scope=scopes, method=methods, to=how_far)
+    @initialize(
+        clean_start=st.booleans(), holdout=usually, scope=scopes, method=methods, to=how_far
+    )
     def register(self, clean_start, holdout, scope, method, to):
         torch.manual_seed(0)
         self.server.start_afresh()

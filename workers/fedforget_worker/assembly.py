@@ -1,119 +1,159 @@
-"""From a plan to the model, sites and data that a job runs on."""
+"""From an assignment to the model, sites and data that its job runs on."""
 
-from sqlalchemy import select
-from sqlalchemy.orm import undefer
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cache, partial
 
-from fedforget.errors import FedforgetError
-from fedforget.ml.federation.context import JobContext, split_holdout
+import torch
+
+from fedforget.ml.federation.context import JobContext, Start, split_holdout
 from fedforget.ml.federation.rounds import Federation, RecordedRound
 from fedforget.ml.federation.sites.base import Site
-from fedforget.ml.federation.sites.local import LocalSite
 from fedforget.ml.models.network import Network, allowed_architectures
 from fedforget.ml.models.records import Records
 from fedforget.ml.models.weights import Weights
-from fedforget.protocol.parameters import Parameters
-from fedforget.protocol.scope import hash_record_id
-from fedforget_server.erasures import standing
-from fedforget_server.erasures.lookup import get_request
-from fedforget_server.registry import datasets
-from fedforget_server.registry.checkpoints import file_of
-from fedforget_server.registry.tables.checkpoints import Checkpoint
-from fedforget_worker.files import JobFiles
+from fedforget.ml.unlearning import Unlearning
+from fedforget.protocol import assumptions
+from fedforget.protocol.findings import Assumption
+from fedforget.protocol.marks import fingerprints
+from fedforget_server.erasures.assignments import Assignment, file_of
+from fedforget_worker.cache import StoredCache
+from fedforget_worker.files import Files
 from fedforget_worker.progress import ProgressReporter
 from fedforget_worker.remote_sites import Dispatcher, RemoteSite
 
-# Models whose code this process has checked. It cannot change until the process ends.
+# Models whose code this process has checked, by key. It cannot change until the process ends.
 _verified: set[str] = set()
 
 
-def build_network(files: JobFiles) -> tuple[Network, bool]:
+def build_network(assignment: Assignment, files: Files) -> tuple[Network, bool]:
     """The model's code, and whether there was a fingerprint to check it against."""
-    model = files.plan.model
+    model = assignment.model
     network = Network(model.spec, files.device, allowed_architectures())
-    if model.name not in _verified:
-        known = select(Checkpoint).filter_by(model_name=model.name)
-        known = known.where(Checkpoint.fingerprint.is_not(None)).order_by(Checkpoint.position)
-        with files.backend.read() as db:
-            checkpoint = db.scalar(known.options(undefer(Checkpoint.fingerprint)).limit(1))
-        if checkpoint and checkpoint.fingerprint:
-            network.check_fingerprint(files.weights(file_of(checkpoint)), checkpoint.fingerprint)
-            _verified.add(model.name)
-    return network, model.name in _verified
+    if assignment.memory_failures:
+        network.most_at_once = max(2, model.spec.training.batch_size >> assignment.memory_failures)
+    known = None if model.id_key in _verified else assignment.fingerprinted
+    if known and known.fingerprint:
+        network.check_fingerprint(files.weights(file_of(known)), known.fingerprint)
+        _verified.add(model.id_key)
+    return network, model.id_key in _verified
 
 
-def build_jobs(
-    files: JobFiles,
+def assemble(
+    assignment: Assignment,
+    files: Files,
+    dispatcher: Dispatcher,
     network: Network,
     original: Weights,
-    parameters: Parameters,
-    progress: ProgressReporter,
-) -> tuple[JobContext, Records | None]:
-    """The job as a method sees it, and the part of the hold-out that only the audit sees."""
-    plan = files.plan
+) -> Unlearning:
+    plan, key = assignment.plan, assignment.model.id_key
+    holdout = files.records(plan.holdout.blob, network.near) if plan.holdout else None
+    probes = {name: files.records(probe.blob) for name, probe in sorted(assignment.probes.items())}
+
+    @cache
+    def unseen() -> frozenset[str]:
+        sets = filter(None, [holdout, *probes.values()])
+        return frozenset(mark for records in sets for mark in fingerprints(key, records.arrays()))
+
     federation = Federation(
         network,
-        _sites(files, network, Dispatcher(files, progress, parameters.site_deadline)),
+        _sites(assignment, files, dispatcher, network),
         plan.members,
         plan.forget,
         plan.exclude,
         [RecordedRound(past.clients, past.lr) for past in plan.rounds],
-        parameters.quorum,
+        assignment.parameters.quorum,
+        erased=plan.erased,
+        excluded_now=assignment.excluded_now,
+        trained_on={name: client.examples for name, client in plan.clients.items()},
+        unseen=unseen,
+        absent=dispatcher.absent,
     )
-    holdout = files.records(plan.holdout.blob, network.near)[0] if plan.holdout else None
-    tuning, audited = split_holdout(holdout)
+    assignment.unknown_marks = {
+        name: census.unknown_marks
+        for name, census in federation.census.items()
+        if name not in plan.hosted
+    }
+    parts = split_holdout(holdout)
+    tuning, audited = (_without(copies_in(federation), key, part) for part in parts)
+    left_out = len(holdout or ()) - len(tuning or ()) - len(audited or ())
     has_history = plan.forget.is_whole_clients and plan.sums.keys() == plan.forget.clients
+    declared = assignment.declared_start
     job = JobContext(
         federation,
         original,
         tuning,
-        seed=parameters.seed,
-        follows_an_erasure=plan.start.kind == "unlearned",
-        clean_start=files.weights(file_of(_registered(files))) if plan.model.clean_start else None,
-        history=files.history if has_history else None,
-        cache=files,
-        report=progress.report,
+        seed=assignment.parameters.seed,
+        follows_an_erasure=plan.original.kind == "unlearned",
+        start=_start(assignment, files),
+        declared_start=files.weights(file_of(declared)) if declared else None,
+        data_free=plan.model.data_free,
+        history=partial(files.history, plan) if has_history else None,
+        cache=StoredCache(assignment, files),
+        report=ProgressReporter(assignment),
     )
-    return job, audited
+    given = list(_assumptions(assignment, federation, left_out if holdout else None))
+    return Unlearning(job, assignment.parameters, audited, probes, given, plan.model.classes)
 
 
-def _sites(files: JobFiles, network: Network, dispatcher: Dispatcher) -> dict[str, Site]:
-    plan = files.plan
+def copies_in(federation: Federation) -> set[str]:
+    """The fingerprints of records to forget that the hold-out or a probe has too."""
+    return {mark for census in federation.census.values() for mark in census.copies}
+
+
+def _without(copies: set[str], key: str, records: Records | None) -> Records | None:
+    """Copies would make the data to forget look like data that the model never saw."""
+    if not (copies and records):
+        return records
+    stays = [mark not in copies for mark in fingerprints(key, records.arrays())]
+    return records[torch.tensor(stays)] or None
+
+
+def _sites(
+    assignment: Assignment, files: Files, dispatcher: Dispatcher, network: Network
+) -> Mapping[str, Site]:
+    plan = assignment.plan
     wanted = plan.retained | plan.forget.named_clients
     sites: dict[str, Site] = {name: RemoteSite(dispatcher, name) for name in plan.remote & wanted}
     for name in plan.hosted.keys() & wanted:
-        records, ids = files.records(plan.hosted[name].blob, network.near)
-        sites[name] = LocalSite(network, records, ids, plan.model.id_key)
+        sites[name] = files.hosted_site(plan.hosted[name].blob, network, plan.model.id_key)
     return sites
 
 
-def _registered(files: JobFiles) -> Checkpoint:
-    query = select(Checkpoint).filter_by(model_name=files.plan.model.name, kind="registered")
-    with files.backend.read() as db:
-        return db.scalars(query).one()
+def _start(assignment: Assignment, files: Files) -> Start | None:
+    if (found := assignment.start) is None:
+        return None
+    last_round = found.checkpoint.last_round
+    return Start(
+        files.weights(file_of(found.checkpoint)),
+        found.provenance,
+        sum(past.position <= last_round for past in assignment.plan.rounds),
+        found.is_finished,
+        found.assumptions,
+    )
 
 
-def load_probes(files: JobFiles) -> dict[str, Records]:
-    with files.backend.read() as db:
-        probes = datasets.by_name(db, files.plan.model.name, "probe")
-    return {name: files.records(probe.blob)[0] for name, probe in sorted(probes.items())}
-
-
-def check_ids_exist(files: JobFiles, federation: Federation, request_id: str) -> None:
-    """Only now can a remote site be asked. Records that an earlier request named may be gone."""
-    model = files.plan.model
-    with files.backend.read() as db:
-        request = get_request(db, request_id)
-        if request.granularity != "instance" or request.secrets is None:
-            return
-        [client], ids = request.clients, request.secrets.scope["ids"]
-        in_force = standing.requests_in_force(db, model.name)
-        earlier = [r for r in in_force if r.position < request.position and r.job.checkpoint_id]
-        known = standing.combined_scope(earlier).at(client).records
-    census = federation.census.get(client)
-    unknown = set(census.unknown_records if census else ()) - known
-    if unmatched := [name for name in ids if hash_record_id(model.id_key, name) in unknown]:
-        with files.backend.write() as db:
-            files.lease.job(db)
-            if secrets := get_request(db, request_id).secrets:
-                secrets.unmatched_ids = unmatched  # where a purge finds them, unlike the error
-        raise FedforgetError(f'{len(unmatched)} of the ids match no record at site "{client}".')
+def _assumptions(
+    assignment: Assignment, federation: Federation, copies: int | None
+) -> Iterator[Assumption]:
+    """Those that the audit cannot know of. `copies` is None if there is no hold-out."""
+    plan = assignment.plan
+    if federation.census.keys() - plan.hosted.keys():
+        yield assumptions.REMOTE_SITES
+    if copies is not None:
+        note = f"{copies} of its records were copies of those to forget, and were left out."
+        yield replace(assumptions.HOLDOUT, note=note if copies else "")
+    if assignment.has_unchecked_ids:
+        note = "Their site did not answer, so nobody has checked them. Start it, then retry."
+        yield replace(assumptions.RECORD_IDS, status="in-doubt", note=note)
+    elif assignment.has_records_out_of_sight:
+        note = (
+            "Their site no longer has records with those values, and has only row numbers for ids, "
+            "so it may hold them in another form. Start it on the file that they were in."
+        )
+        yield replace(assumptions.RECORD_IDS, status="in-doubt", note=note)
+    elif plan.forget.records:
+        yield replace(assumptions.RECORD_IDS, note="Each was found at its site.")
+    if assignment.upload and any(row.promoted_checkpoint_id for row in plan.exclusions):
+        note = "That can no longer be tested. Retraining here would settle it."
+        yield replace(assumptions.UPLOAD, status="in-doubt", note=note)

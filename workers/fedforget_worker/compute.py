@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 
 from fedforget_server.core.backend import Backend
 from fedforget_server.core.settings import Settings
-from fedforget_server.erasures.lifecycle import Lease
+from fedforget_server.erasures.assignments import Lease
 from fedforget_worker import logs
 
 
@@ -49,11 +49,12 @@ class ComputeProcess:
             if restart:
                 self.start()
 
-    def begin(self, lease: Lease) -> None:
+    def begin(self, work: Lease | str) -> None:
+        """A job's lease; or the name of a model whose head is to be searched for relearning."""
         if not self._process.is_alive():
             self.start()
         self._is_busy = True
-        self._pipe.send(lease)
+        self._pipe.send(work)
 
     def has_ended(self, timeout: float) -> bool:
         return self._pipe.poll(timeout)

@@ -7,22 +7,25 @@ from typing import Any
 import torch
 
 from fedforget import __version__
-from fedforget.ml.federation.context import JobContext, Unlearned
-from fedforget.protocol.findings import Cost, Findings
-from fedforget_server.erasures.planning import Plan
+from fedforget.ml.federation.context import JobContext
+from fedforget.ml.unlearning import Audited
+from fedforget.protocol.findings import Cost
+from fedforget_server.erasures.assignments import Plan
 
 
-def describe_work(
-    plan: Plan, job: JobContext, outcome: Unlearned, findings: Findings, whole: Cost, audit: Cost
-) -> dict[str, Any]:
+def describe_work(plan: Plan, job: JobContext, audited: Audited, whole: Cost) -> dict[str, Any]:
     pseudonym = {name: client.pseudonym for name, client in plan.clients.items()}
     class_name = {str(index): name for index, name in enumerate(plan.model.classes)}
-    names = {"client": pseudonym, "class": class_name}
-    found = asdict(findings)
+    names = {"client": pseudonym, "start": pseudonym, "class": class_name}
+    found, audit = asdict(audited.findings), audited.audit_cost
+    if utility := found["utility"]:
+        for loss in utility["class_losses"]:
+            loss["label"] = class_name[loss["label"]]
+        for listing in ("too_small_to_judge", "without_records"):
+            utility[listing] = [class_name[label] for label in utility[listing]]
     for check in found["checks"]:
-        check["subject"] = names.get(check["subject_kind"], {}).get(
-            check["subject"], check["subject"]
-        )
+        if check["test"] != "probe":
+            check["subject"] = names[check["subject_kind"]][check["subject"]]
     for table, shown in {
         "test_by_class": class_name,
         "retained_by_client": pseudonym,
@@ -37,11 +40,10 @@ def describe_work(
     }
     return {
         **found,
-        "exact": outcome.exact,
         "seed": job.seed,
         "steps": [
             {**step, "client": pseudonym[step["client"]]} if "client" in step else step
-            for step in outcome.steps
+            for step in audited.unlearned.steps
         ],
         "sites": {
             "hosted": sorted(pseudonym[name] for name in answered & plan.hosted.keys()),

@@ -10,8 +10,7 @@ from celery.worker import WorkController
 from sqlalchemy.exc import DBAPIError
 
 from fedforget_server.core.backend import Backend
-from fedforget_server.erasures import lifecycle
-from fedforget_server.erasures.lifecycle import Lease, LeaseLostError
+from fedforget_server.erasures.assignments import Lease, lifecycle
 from fedforget_worker.compute import ComputeProcess, Failure
 
 logger = logging.getLogger(__name__)
@@ -37,13 +36,24 @@ class Worker:
             logger.info("Job %s started", lease.job_id)
             try:
                 self._see_through(lease)
-            except LeaseLostError:
+            except lifecycle.LeaseLostError:
                 logger.info("Job %s was cancelled, or taken over", lease.job_id)
             finally:
                 self.compute.stop_if_busy(restart=not self.stopping.is_set())
                 self.backend.blobs.clear_abandoned_scratch()
         self.backend.blobs.sweep()
         lifecycle.wake(self.backend, model_name)
+
+    def watch(self, model_name: str) -> None:
+        with self.busy:
+            if self.stopping.is_set():
+                return
+            self.compute.begin(model_name)
+            while not self.stopping.is_set():
+                if self.compute.has_ended(WATCH_INTERVAL):
+                    self.compute.failure()  # the reconciler asks again
+                    break
+            self.compute.stop_if_busy(restart=not self.stopping.is_set())
 
     def _see_through(self, lease: Lease) -> None:
         self.compute.begin(lease)
@@ -69,10 +79,13 @@ class Worker:
 
 
 def record_failure(backend: Backend, lease: Lease, failure: Failure) -> None:
-    with backend.write() as db:
-        job = lease.job(db)
-        job.memory_failures += failure.lacked_memory
-        (lifecycle.retry_later if failure.may_pass else lifecycle.fail)(db, job, failure.message)
+    lifecycle.record_failure(
+        backend,
+        lease,
+        failure.message,
+        may_pass=failure.may_pass,
+        lacked_memory=failure.lacked_memory,
+    )
 
 
 @contextlib.contextmanager
@@ -85,7 +98,11 @@ def running(
     def run_jobs(model_name: str) -> None:
         worker.run_jobs(model_name)
 
+    def watch(model_name: str) -> None:
+        worker.watch(model_name)
+
     app.task(name=lifecycle.RUN_JOBS, shared=False)(run_jobs)
+    app.task(name=lifecycle.WATCH, shared=False)(watch)
     app.set_default()  # Celery finds tasks through its current app, which is per thread
     controller = WorkController(
         app=app, pool="solo", concurrency=1, queues=list(queues), quiet=True

@@ -18,6 +18,7 @@ from fedforget_server.core.backend import BackendDep
 from fedforget_server.core.idempotency import IdempotencyKey
 from fedforget_server.erasures import legal, lifecycle, promotion, purge, requests
 from fedforget_server.erasures.lookup import get_request
+from fedforget_server.log import notes
 
 router = APIRouter(prefix="/unlearn-requests/{request_id}", tags=["requests"])
 
@@ -55,8 +56,8 @@ def promote_request(
     request_id: Id, caller: Operator, backend: BackendDep, body: PromoteIn = PROMOTE
 ) -> Promotion:
     """Make its result the model's head."""
-    with backend.write() as db:
-        return promotion.promote(db, get_request(db, request_id, caller), body, caller.id)
+    show(backend, request_id, caller)
+    return promotion.promote(backend, request_id, body, caller.id)
 
 
 @router.post("/purge")
@@ -72,8 +73,10 @@ def purge_request(
 def extend_deadline(
     request_id: Id, body: ExtensionIn, caller: Operator, backend: BackendDep
 ) -> UnlearnRequestOut:
-    with backend.write() as db:
-        legal.extend(db, get_request(db, request_id, caller), body, caller.id)
+    """Refused once the deadline has passed, and if it would shorten an earlier extension."""
+    model = show(backend, request_id, caller).model
+    with notes.staged(backend, model, body.reason) as reason, backend.write() as db:
+        legal.extend(db, get_request(db, request_id), body.months, reason, caller.id)
     return show(backend, request_id, caller)
 
 
@@ -82,6 +85,7 @@ def set_legal_hold(
     request_id: Id, body: LegalHoldIn, caller: Operator, backend: BackendDep
 ) -> UnlearnRequestOut:
     """While any of a model's requests is held, nothing of that model is purged."""
-    with backend.write() as db:
-        legal.set_hold(db, get_request(db, request_id, caller), body, caller.id)
+    model = show(backend, request_id, caller).model
+    with notes.staged(backend, model, body.reason) as reason, backend.write() as db:
+        legal.set_hold(db, get_request(db, request_id), body.held, reason, caller.id)
     return show(backend, request_id, caller)

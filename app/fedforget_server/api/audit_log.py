@@ -11,7 +11,7 @@ from fedforget_server.api import log_search
 from fedforget_server.core.backend import BackendDep
 from fedforget_server.core.paging import PagingDep
 from fedforget_server.core.problems import ForbiddenError
-from fedforget_server.log import export, keys
+from fedforget_server.log import export, keys, notes
 from fedforget_server.log.tables import Event, EventNote
 
 router = APIRouter(tags=["audit"])
@@ -36,7 +36,8 @@ def list_events(
 
         def with_note(event: Event) -> EventWithNote:
             note = db.get(EventNote, event.seq) if "note_commitment" in event.details else None
-            return EventWithNote.model_validate({**vars(event), "note": note and note.text})
+            text = note and notes.read(backend, note.blob)
+            return EventWithNote.model_validate({**vars(event), "note": text})
 
         return paging.page(db, query, position, with_note)
 

@@ -6,11 +6,10 @@ from fedforget.protocol.api.models import ClientOut, ReadmissionIn
 from fedforget_server.access.callers import Operator, Reader
 from fedforget_server.core.backend import BackendDep
 from fedforget_server.core.paging import PagingDep
-from fedforget_server.erasures import requests, standing
-from fedforget_server.registry import datasets
+from fedforget_server.log import notes
+from fedforget_server.registry import datasets, exclusions
 from fedforget_server.registry.models import get_model
 from fedforget_server.registry.tables.models import Client
-from fedforget_server.sites import acknowledgements
 from fedforget_server.sites.orders import remote_clients
 
 router = APIRouter(prefix="/models/{model}/clients", tags=["models"])
@@ -22,16 +21,16 @@ def list_clients(
 ) -> Page[ClientOut]:
     with backend.read() as db:
         get_model(db, model, caller)
-        excluded = standing.combined_scope(standing.requests_in_force(db, model))
+        in_force, excluded = exclusions.in_force(db, model), exclusions.excluded_clients(db, model)
         hosted, remote = datasets.by_name(db, model, "client"), remote_clients(db, model)
 
         def present(client: Client) -> ClientOut:
             name = client.name
             status = {
-                "forgotten": name in excluded.clients,
+                "forgotten": name in excluded,
                 "site": "hosted" if name in hosted else "remote" if name in remote else None,
-                "exclusions_acknowledged": acknowledgements.is_acknowledged(
-                    excluded.at(name), client.acknowledged_exclusions
+                "exclusions_acknowledged": all(
+                    exclusions.is_acknowledged(row, [client]) for row in in_force
                 ),
             }
             return ClientOut.model_validate(vars(client) | status)
@@ -44,5 +43,7 @@ def readmit_client(
     model: ModelName, client: Name, body: ReadmissionIn, caller: Operator, backend: BackendDep
 ) -> None:
     """Let a forgotten client train again."""
-    with backend.write() as db:
-        requests.readmit(db, get_model(db, model, caller), client, caller.id, body.reason)
+    with backend.read() as db:
+        get_model(db, model, caller)
+    with notes.staged(backend, model, body.reason) as reason, backend.write() as db:
+        exclusions.readmit(db, model, client, caller.id, reason)

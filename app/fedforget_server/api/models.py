@@ -3,15 +3,21 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from fedforget.protocol.api.common import ModelName, Page
-from fedforget.protocol.api.models import ModelIn, ModelOut, ModelSummary, RetentionIn
+from fedforget.protocol.api.models import (
+    DeclarationsIn,
+    ModelIn,
+    ModelOut,
+    ModelSummary,
+    RetentionIn,
+)
 from fedforget_server.access.callers import Operator, Reader
 from fedforget_server.core.backend import BackendDep
 from fedforget_server.core.idempotency import IdempotencyKey
 from fedforget_server.core.paging import PagingDep
 from fedforget_server.core.storage.blobs import Blob
-from fedforget_server.erasures import standing
-from fedforget_server.registry import history, models
-from fedforget_server.registry.checkpoints import get_head
+from fedforget_server.erasures import lifecycle
+from fedforget_server.erasures.tables.requests import UnlearnRequest
+from fedforget_server.registry import exclusions, history, models
 from fedforget_server.registry.tables.models import Model
 from fedforget_server.registry.tables.rounds import Round
 
@@ -21,7 +27,11 @@ router = APIRouter(prefix="/models", tags=["models"])
 def present(db: Session, model: Model) -> ModelOut:
     rounds = select(func.count()).select_from(Round).filter_by(model_name=model.name)
     stored = select(func.sum(Blob.size)).filter_by(model_name=model.name)
-    in_force = standing.requests_in_force(db, model.name)
+    promoted = select(UnlearnRequest.id, UnlearnRequest.relearned_at).filter_by(
+        model_name=model.name
+    )
+    promoted = promoted.where(UnlearnRequest.promoted_at.is_not(None))
+    erasures = db.execute(promoted.order_by(UnlearnRequest.position)).all()
     return ModelOut(
         name=model.name,
         head_checkpoint_id=model.head_checkpoint_id,
@@ -29,14 +39,16 @@ def present(db: Session, model: Model) -> ModelOut:
         spec=model.spec,
         classes=model.classes,
         clean_start=model.clean_start,
+        data_free=model.data_free,
         keep_deltas=model.keep_deltas,
         run=history.latest_run(db, model.name),
         rounds=db.scalar(rounds.filter_by(set_aside=False)) or 0,
         storage_bytes=db.scalar(stored) or 0,
-        erasures=get_head(db, model).forgets if model.head_checkpoint_id else [],
-        excluded_clients=sorted(standing.excluded_clients(in_force)),
-        training_held=any(request.holds_training for request in in_force),
-        has_open_job=standing.has_open_job(db, model.name),
+        erasures=[row.id for row in erasures],
+        relearned=[row.id for row in erasures if row.relearned_at],
+        excluded_clients=sorted(exclusions.excluded_clients(db, model.name)),
+        training_held=bool(exclusions.request_holding_training(db, model.name)),
+        has_open_job=lifecycle.has_open_job(db, model.name),
     )
 
 
@@ -65,6 +77,17 @@ def list_models(caller: Reader, backend: BackendDep, paging: PagingDep) -> Page[
 def get_model(model: ModelName, caller: Reader, backend: BackendDep) -> ModelOut:
     with backend.read() as db:
         return present(db, models.get_model(db, model, caller))
+
+
+@router.put("/{model}/declarations")
+def declare(
+    model: ModelName, body: DeclarationsIn, caller: Operator, backend: BackendDep
+) -> ModelOut:
+    """Say what owes nothing to any client's data, or take that back. Reports list it."""
+    with backend.write() as db:
+        found = models.get_model(db, model, caller)
+        models.declare(db, found, body, caller.id)
+        return present(db, found)
 
 
 @router.put("/{model}/retention")

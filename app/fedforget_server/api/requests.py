@@ -35,6 +35,7 @@ from fedforget_server.erasures.lookup import (
 from fedforget_server.erasures.reports import page
 from fedforget_server.erasures.tables.jobs import Job
 from fedforget_server.erasures.tables.requests import UnlearnRequest
+from fedforget_server.log import notes
 from fedforget_server.registry import checkpoints
 
 router = APIRouter(prefix="/unlearn-requests", tags=["requests"])
@@ -42,7 +43,7 @@ router = APIRouter(prefix="/unlearn-requests", tags=["requests"])
 
 def show(backend: Backend, request_id: str, caller: Caller) -> UnlearnRequestOut:
     with backend.read() as db:
-        return present(db, get_request(db, request_id, caller))
+        return present(backend, db, caller, get_request(db, request_id, caller))
 
 
 @router.post(
@@ -88,7 +89,9 @@ def list_unlearn_requests(
     if state and state != "cancelled":
         query = query.where(UnlearnRequest.job.has(Job.state == state))
     with backend.read() as db:
-        return paging.page(db, query, UnlearnRequest.position, partial(present, db))
+        return paging.page(
+            db, query, UnlearnRequest.position, partial(present, backend, db, caller)
+        )
 
 
 @router.get("/{request_id}")
@@ -120,7 +123,7 @@ def get_report(
         request = get_request(db, request_id, caller)
         result_id(request)
         record_event(db, caller.id, "report.downloaded", request, job=request.job_id)
-        envelope = request.job.report or {}
+        envelope = request.report or request.job.report or {}
     return page.render(envelope) if "text/html" in accept else JSONResponse(envelope)
 
 
@@ -138,9 +141,9 @@ def get_receipt(request_id: Id, caller: Reader, backend: BackendDep) -> dict[str
 def open_scope_commitment(request_id: Id, caller: Operator, backend: BackendDep) -> ScopeOpening:
     """What the report's commitment stands for. Keep it if you may need to prove the scope later."""
     with backend.read() as db:
-        secrets = get_request(db, request_id, caller).secrets
-        if secrets is None:
+        note = get_request(db, request_id, caller).scope_note
+        if note is None:
             raise GoneError(
                 "purged", f"The scope of request {request_id} was destroyed by a purge."
             )
-        return ScopeOpening(salt=secrets.salt, value=secrets.scope)
+        return ScopeOpening.model_validate(notes.opening(backend, note))

@@ -32,7 +32,17 @@ def _slot(
         return Slot.of(db, get_model(db, model, caller), number, run, base)
 
 
+def _trusted_by(
+    caller: Operator,
+    trust_base: Annotated[
+        bool, Query(description="It was trained from its base, though it looks otherwise.")
+    ] = False,
+) -> str | None:
+    return caller.id if trust_base else None
+
+
 SlotDep = Annotated[Slot, Depends(_slot)]
+TrustedBy = Annotated[str | None, Depends(_trusted_by)]
 
 
 @router.put("/{number}/updates/{client}", **TAKES_TENSORS)
@@ -42,20 +52,24 @@ def upload_update(
     examples: Annotated[float, Query(ge=0, le=1e15, description="Its weight in the average.")],
     backend: BackendDep,
     transfer: TransferDep,
+    trusted_by: TrustedBy,
     kind: Annotated[UpdateKind, Query(description="`delta`: already less the base.")] = "weights",
 ) -> UpdateOut:
     """Stage a client's trained weights. With no examples, the client is left out of the round."""
     most = largest_upload(slot.model.spec.manifest)
     with transfer.receive(slot.model.name, most, to_keep=False) as upload:
-        update = staging.stage(backend, slot, client, examples, upload if examples else None, kind)
+        given = upload if examples else None
+        update = staging.stage(backend, slot, client, examples, given, kind, trusted_by)
     return UpdateOut.model_validate(update)
 
 
 @router.put("/{number}/result", status_code=204, **TAKES_TENSORS)
-def upload_result(slot: SlotDep, backend: BackendDep, transfer: TransferDep) -> None:
+def upload_result(
+    slot: SlotDep, backend: BackendDep, transfer: TransferDep, trusted_by: TrustedBy
+) -> None:
     """Stage the aggregated weights. Without them, the result is the updates' weighted average."""
     with transfer.receive(slot.model.name, largest_upload(slot.model.spec.manifest)) as upload:
-        staging.stage(backend, slot, RESULT, 0, upload)
+        staging.stage(backend, slot, RESULT, 0, upload, trusted_by=trusted_by)
 
 
 @router.put("/{number}")

@@ -8,22 +8,20 @@ from fastapi import APIRouter, Depends, Response
 from sqlalchemy.orm import Session
 
 from fedforget.protocol.api.common import Id
-from fedforget.protocol.api.sites import AcknowledgementIn, Enrolment, ReplyIn, Work
-from fedforget.protocol.scope import Selection
-from fedforget_server import log
+from fedforget.protocol.api.sites import AcknowledgementIn, Enrolment, ReplyIn, SiteDataIn, Work
 from fedforget_server.access.callers import Agent
 from fedforget_server.core.backend import Backend, BackendDep
 from fedforget_server.core.polling import Wait, poll
-from fedforget_server.core.problems import ConflictError, NotFoundError
+from fedforget_server.core.problems import NotFoundError
 from fedforget_server.core.signals import announce
 from fedforget_server.core.storage.blobs import Blob, discard, keep
 from fedforget_server.core.storage.tensor_files import TensorFile
 from fedforget_server.core.storage.transfers import GIVES_TENSORS, TAKES_TENSORS, TransferDep
 from fedforget_server.core.storage.weights import largest_upload
-from fedforget_server.erasures import standing
-from fedforget_server.registry import clients
+from fedforget_server.erasures import lifecycle
+from fedforget_server.registry import clients, exclusions
 from fedforget_server.registry.models import get_model
-from fedforget_server.sites import acknowledgements, orders
+from fedforget_server.sites import enrolment, orders
 from fedforget_server.sites.tables import SiteWork
 
 router = APIRouter(prefix="/site", tags=["sites"])
@@ -37,9 +35,6 @@ class ThisSite:
 
     def work(self, db: Session, work_id: str) -> SiteWork:
         return orders.get_work(db, work_id, self.model, self.client)
-
-    def exclusions(self, db: Session) -> Selection:
-        return standing.combined_scope(standing.requests_in_force(db, self.model)).at(self.client)
 
 
 def _this_site(caller: Agent, backend: BackendDep) -> ThisSite:
@@ -56,15 +51,16 @@ SiteDep = Annotated[ThisSite, Depends(_this_site)]
 def get_enrolment(site: SiteDep, backend: BackendDep) -> Enrolment:
     """The model, and this site's standing exclusions."""
     with backend.read() as db:
-        model, excluded = get_model(db, site.model), site.exclusions(db)
-        has_open_job = standing.has_open_job(db, site.model)
+        model, has_open_job = get_model(db, site.model), lifecycle.has_open_job(db, site.model)
+        in_force = exclusions.in_force(db, site.model, site.client)
+    excluded = exclusions.combined(in_force).at(site.client)
     return Enrolment(
         model=site.model,
         client=site.client,
         spec=model.spec,
         id_key=model.id_key,
         exclusions=excluded,
-        exclusions_digest=acknowledgements.digest(excluded),
+        exclusions_digest=exclusions.digest(excluded),
         has_open_job=has_open_job,
     )
 
@@ -78,22 +74,25 @@ def heartbeat(_: SiteDep) -> None:
 def acknowledge_exclusions(body: AcknowledgementIn, site: SiteDep, backend: BackendDep) -> None:
     """Say that the site's own training now leaves these out."""
     with backend.write() as db:
-        if body.exclusions_digest != acknowledgements.digest(site.exclusions(db)):
-            raise ConflictError("exclusions-changed", "The list has changed. Fetch it again.")
         [client] = clients.require(db, site.model, [site.client])
-        if client.acknowledged_exclusions != body.exclusions_digest:
-            client.acknowledged_exclusions = body.exclusions_digest
-            action, pseudonyms = "site.acknowledged", [client.pseudonym]
-            log.record(db, site.actor, action, model=site.model, clients=pseudonyms)
+        enrolment.acknowledge(db, client, body.exclusions_digest, site.actor)
+
+
+@router.put("/data", status_code=204)
+def describe_site_data(body: SiteDataIn, site: SiteDep, backend: BackendDep) -> None:
+    """Say which file the agent serves, so that row numbers are never read against another."""
+    with backend.write() as db:
+        enrolment.note_file(clients.require(db, site.model, [site.client])[0], body)
 
 
 def _next_work(backend: Backend, site: ThisSite) -> Work | None:
     with backend.read() as db:
         work = orders.next_work(db, site.model, site.client)
-    if work is None:
-        return None
+        if work is None:
+            return None
+        order = orders.as_of_now(db, work)
     hashes = {name: stored["sha256"] for name, stored in work.inputs.items()}
-    return Work.model_validate({**vars(work), "inputs": hashes})
+    return Work(id=work.id, job_id=work.job_id, order=order, inputs=hashes)
 
 
 @router.get("/work")

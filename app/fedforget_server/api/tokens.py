@@ -20,7 +20,7 @@ def create_token(body: TokenIn, caller: Admin, backend: BackendDep) -> NewToken:
     with backend.write() as db:
         sites = []
         if body.client and body.models:
-            sites = clients.enrol(db, get_model(db, body.models[0], caller), [body.client])
+            sites = clients.enrol(db, get_model(db, body.models[0], caller).name, [body.client])
         return tokens.issue(db, body, caller.id, [client.pseudonym for client in sites])
 
 

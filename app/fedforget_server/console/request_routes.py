@@ -35,7 +35,7 @@ def list_page(
     )
     with backend.read() as db:
         rows = db.scalars(query.offset((page - 1) * PAGE_SIZE).limit(PAGE_SIZE + 1))
-        found = [present(db, row) for row in rows]
+        found = [present(backend, db, visitor.caller, row) for row in rows]
     has_more, today = len(found) > PAGE_SIZE, now().date()
     return visitor.page(
         "requests", requests=found[:PAGE_SIZE], page=page, has_more=has_more, today=today

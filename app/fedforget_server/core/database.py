@@ -2,7 +2,7 @@
 
 import contextlib
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, ClassVar
@@ -61,6 +61,8 @@ class Table(DeclarativeBase):
         datetime: UtcDateTime,
         dict[str, Any]: JSON(none_as_null=True),
         list[str]: JSON(none_as_null=True),
+        dict[str, list[str] | None]: JSON(none_as_null=True),
+        list[dict[str, Any]]: JSON(none_as_null=True),
         list[int]: JSON(none_as_null=True),
         list[list[float]]: JSON(none_as_null=True),
     }
@@ -122,24 +124,19 @@ class Database:
                 )
             yield connection
 
-    def migrate(self) -> None:
+    def migrate(self, put_object: Callable[[str, bytes], None]) -> None:
+        """`put_object` stores what a migration moves out of the database."""
         package = Path(__file__).parents[1]
         in_wheel, in_checkout = package / "migrations", package.parents[1] / "migrations"
         config = Config()
         scripts = in_wheel if in_wheel.is_dir() else in_checkout
         config.set_main_option("script_location", str(scripts).replace("%", "%%"))
         with self._locked() as connection:
-            config.attributes["connection"] = connection
+            config.attributes.update(connection=connection, put_object=put_object)
             command.upgrade(config, "head")
-
-    def drop_erased_pages(self) -> bool:
-        """Rid the database's own files of deleted rows. False if a reader was in the way."""
-        with self.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
-            if self.is_sqlite:
-                return not connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").scalar()
-            # Plain VACUUM leaves the bytes in place. These tables are the ones with users' words.
-            connection.exec_driver_sql("VACUUM FULL request_secrets, event_notes")
-            return True
+        if self.is_sqlite:  # its write-ahead log may still hold what was moved
+            with self.engine.connect() as connection:
+                connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
 
 
 def _configure_sqlite(connection: Any, _: object) -> None:

@@ -5,10 +5,12 @@ from datetime import date
 from dateutil.relativedelta import relativedelta
 from sqlalchemy.orm import Session
 
-from fedforget.protocol.api.requests import ExtensionIn, LegalHoldIn
+from fedforget_server.core.database import now
 from fedforget_server.core.problems import ConflictError
+from fedforget_server.core.storage.blobs import keep
 from fedforget_server.erasures.lookup import record_event
 from fedforget_server.erasures.tables.requests import UnlearnRequest
+from fedforget_server.log.notes import Note
 
 
 def due_date(received_on: date, extension_months: int = 0) -> date:
@@ -16,21 +18,31 @@ def due_date(received_on: date, extension_months: int = 0) -> date:
     return received_on + relativedelta(months=1 + extension_months)
 
 
-def _purged(request: UnlearnRequest) -> ConflictError:
-    return ConflictError("already-purged", f"The data of request {request.id} has been purged.")
-
-
-def extend(db: Session, request: UnlearnRequest, body: ExtensionIn, actor: str) -> None:
-    if request.secrets is None:
-        raise _purged(request)
-    request.secrets.extension_reason = body.reason
-    request.due_on = due_date(request.received_on, body.months)
-    due_on = request.due_on.isoformat()
-    record_event(db, actor, "request.extended", request, due_on=due_on, note=body.reason)
-
-
-def set_hold(db: Session, request: UnlearnRequest, body: LegalHoldIn, actor: str) -> None:
+def _check_open(request: UnlearnRequest) -> None:
     if request.purge_record:
-        raise _purged(request)
-    request.legal_hold = body.held
-    record_event(db, actor, "request.legal-hold-set", request, held=body.held, note=body.reason)
+        raise ConflictError("already-purged", f"The data of request {request.id} has been purged.")
+
+
+def extend(db: Session, request: UnlearnRequest, months: int, reason: Note, actor: str) -> None:
+    _check_open(request)
+    due_on = due_date(request.received_on, months)
+    if due_on < request.due_on:
+        raise ConflictError(
+            "already-extended",
+            f"Request {request.id} is already extended to {request.due_on}, which is later than "
+            f"{due_on}. An extension cannot be taken back.",
+        )
+    if due_on > request.due_on and request.due_on < now().date():
+        raise ConflictError(
+            "deadline-passed",
+            f"Request {request.id} was due on {request.due_on}. A deadline can be extended only "
+            "before it has passed.",
+        )
+    request.due_on, request.extension_note = due_on, keep(db, reason.blob)
+    record_event(db, actor, "request.extended", request, due_on=due_on.isoformat(), note=reason)
+
+
+def set_hold(db: Session, request: UnlearnRequest, held: bool, reason: Note, actor: str) -> None:
+    _check_open(request)
+    request.legal_hold = held
+    record_event(db, actor, "request.legal-hold-set", request, held=held, note=reason)

@@ -23,7 +23,7 @@ from fedforget_server.sites import orders
 
 logger = logging.getLogger(__name__)
 
-RUN_JOBS = "fedforget.run_jobs"
+RUN_JOBS, WATCH = "fedforget.run_jobs", "fedforget.watch"
 GPU_QUEUE, CPU_QUEUE = QUEUES = ("fedforget.gpu", "fedforget.cpu")
 MOST_TRIES = 5
 LONGEST_BACK_OFF = 60
@@ -52,8 +52,6 @@ class Lease:
 
 def enqueue(db: Session, request: UnlearnRequest, *, has_sites: bool) -> None:
     request.job_id = new_id("job")
-    if request.secrets:
-        request.secrets.unmatched_ids = None
     db.flush()
     queue = GPU_QUEUE if has_sites else CPU_QUEUE  # with sites, at least the audit trains
     db.add(
@@ -67,12 +65,20 @@ def wake(backend: Backend, model_name: str) -> None:
     """Call after the commit. If the message is lost, the reconciler sends another."""
     with backend.read() as db:
         job = next_in_line(db, model_name)
-    if job is None:
-        return
+    if job is not None:
+        send(backend, RUN_JOBS, model_name, job.queue)
+
+
+def send(backend: Backend, task: str, model_name: str, queue: str) -> None:
     try:
-        backend.celery.send_task(RUN_JOBS, [model_name], queue=job.queue, expires=600)
+        backend.celery.send_task(task, [model_name], queue=queue, expires=600)
     except OperationalError:
         logger.warning("The broker is not available; the job stays queued.")
+
+
+def has_open_job(db: Session, model_name: str) -> bool:
+    jobs = select(Job.id).filter_by(model_name=model_name).where(Job.state.in_(OPEN))
+    return db.scalar(jobs.limit(1)) is not None
 
 
 def next_in_line(db: Session, model_name: str) -> Job | None:
@@ -98,6 +104,15 @@ def claim(backend: Backend, model_name: str, queues: Collection[str] = QUEUES) -
 def renew(backend: Backend, lease: Lease) -> None:
     with backend.write() as db:
         lease.job(db).deadline = now() + timedelta(seconds=backend.settings.lease_seconds)
+
+
+def record_failure(
+    backend: Backend, lease: Lease, cause: str, *, may_pass: bool, lacked_memory: bool
+) -> None:
+    with backend.write() as db:
+        job = lease.job(db)
+        job.memory_failures += lacked_memory
+        (retry_later if may_pass else fail)(db, job, cause)
 
 
 def hand_back(db: Session, job: Job) -> None:

@@ -6,12 +6,16 @@ from sqlalchemy import Select, bindparam, select
 from sqlalchemy.orm import Session
 
 from fedforget.protocol.api.requests import Progress, UnlearnRequestOut
+from fedforget.protocol.scope import hash_record_id
 from fedforget.protocol.spec import listed
 from fedforget_server import log
-from fedforget_server.access.callers import Caller
+from fedforget_server.access.callers import OPERATORS, Caller
+from fedforget_server.core.backend import Backend
 from fedforget_server.core.problems import ConflictError, NotFoundError
 from fedforget_server.erasures.tables.requests import UnlearnRequest
+from fedforget_server.log import notes
 from fedforget_server.registry import clients
+from fedforget_server.registry.models import get_model
 from fedforget_server.registry.tables.models import Model
 
 # Built once, since every poll runs it.
@@ -32,6 +36,14 @@ def visible_to(caller: Caller) -> Select[UnlearnRequest]:
     if caller.models is None:
         return query
     return query.where(UnlearnRequest.model_name.in_(caller.models))
+
+
+def unpromoted(db: Session, model_name: str) -> list[UnlearnRequest]:
+    """Oldest first. A request whose job failed still stands, until it is cancelled."""
+    query = select(UnlearnRequest).filter_by(
+        model_name=model_name, cancelled=False, promoted_at=None
+    )
+    return list(db.scalars(query.order_by(UnlearnRequest.position)))
 
 
 def result_id(request: UnlearnRequest) -> str:
@@ -57,10 +69,11 @@ def record_event(
     )
 
 
-def present(db: Session, request: UnlearnRequest) -> UnlearnRequestOut:
+def present(
+    backend: Backend, db: Session, caller: Caller, request: UnlearnRequest
+) -> UnlearnRequestOut:
     names = select(Model.classes).filter_by(name=request.model_name)
     class_names = db.scalars(names).one() if request.classes else []
-    secrets = request.secrets
     shown = {
         **vars(request),
         **Progress.model_validate(request.job).model_dump(),
@@ -69,11 +82,14 @@ def present(db: Session, request: UnlearnRequest) -> UnlearnRequestOut:
         "client": request.clients[0] if request.granularity == "instance" else None,
         "id_count": request.record_count or None,
         "classes": [class_names[index] for index in request.classes] or None,
-        "reason": secrets and secrets.reason,
-        "extension_reason": secrets and secrets.extension_reason,
+        "reason": notes.read(backend, request.reason_note),
+        "extension_reason": notes.read(backend, request.extension_note),
     }
-    if secrets and secrets.unmatched_ids and request.job.error:
-        shown["error"] = f"{request.job.error} They are {listed(secrets.unmatched_ids, 100)}."
+    if request.job.unmatched and request.scope_note and caller.role in OPERATORS.roles:
+        key, unmatched = get_model(db, request.model_name).id_key, set(request.job.unmatched)
+        given = notes.read(backend, request.scope_note)["ids"]
+        ids = [record_id for record_id in given if hash_record_id(key, record_id) in unmatched]
+        shown["error"] = f"{request.job.error} They are {listed(ids, 100)}."
     if request.cancelled:
         shown["state"] = "cancelled"
     return UnlearnRequestOut.model_validate(shown)

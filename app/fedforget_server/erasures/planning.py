@@ -4,29 +4,38 @@ from dataclasses import dataclass
 
 from sqlalchemy.orm import Session
 
-from fedforget.protocol.parameters import Method
+from fedforget.protocol.parameters import Method, sites_needed
+from fedforget.protocol.provenance import exposure
 from fedforget.protocol.scope import Scope
-from fedforget_server.erasures import standing
+from fedforget_server.erasures import lookup
+from fedforget_server.erasures.promotion import jobs_behind, obstacle
+from fedforget_server.erasures.reports import signing
 from fedforget_server.erasures.tables.requests import UnlearnRequest
 from fedforget_server.registry import clients, datasets, history
 from fedforget_server.registry.checkpoints import get_checkpoint, get_head
+from fedforget_server.registry.provenance import Lineage
 from fedforget_server.registry.tables.checkpoints import Checkpoint
 from fedforget_server.registry.tables.datasets import Dataset
+from fedforget_server.registry.tables.exclusions import Exclusion
 from fedforget_server.registry.tables.models import Client, Model
 from fedforget_server.registry.tables.rounds import ClientSums, Round, SumsSegment
 from fedforget_server.sites.orders import remote_clients
+
+PENDING_RESULTS_TRIED = 3
 
 
 @dataclass(frozen=True)
 class Plan:
     model: Model
-    start: Checkpoint
-    forget: Scope  # this request's data, and that of earlier ones that `start` still holds
+    original: Checkpoint  # what the result is to replace, and is measured against
+    forget: Scope  # this request's data, and that of the earlier ones that go with it
     exclude: Scope  # everything that any request names: no site trains on it
+    erased: Scope  # the part of that which is already out of the original
     also_forgets: list[str]  # those earlier requests
+    exclusions: list[Exclusion]  # in force
     clients: dict[str, Client]
     rounds: list[Round]
-    stretch: SumsSegment | None
+    segment: SumsSegment | None
     sums: dict[str, ClientSums]  # of the clients to forget
     hosted: dict[str, Dataset]
     remote: set[str]
@@ -38,62 +47,99 @@ class Plan:
 
     @property
     def members(self) -> set[str]:
-        """The clients that trained. Where rounds do not say who did, all that are known."""
-        trained = {name for name, client in self.clients.items() if client.rounds}
-        return (
-            trained if trained and all(past.clients for past in self.rounds) else set(self.clients)
-        )
+        return _members(self.clients, self.rounds)
 
     @property
     def retained(self) -> set[str]:
         return self.members - self.exclude.clients
 
+    @property
+    def is_done_already(self) -> bool:
+        """Whether an earlier request's result has dealt with all of this data."""
+        return not self.forget - self.erased
+
+
+def _members(known: dict[str, Client], rounds: list[Round]) -> set[str]:
+    """The clients that trained. Where rounds do not say who did, all that are known."""
+    trained = {name for name, client in known.items() if client.rounds}
+    return trained if trained and all(past.clients for past in rounds) else set(known)
+
 
 def plan(
-    db: Session, model: Model, scope: Scope, method: Method, position: int | None = None
+    db: Session,
+    model: Model,
+    scope: Scope,
+    method: Method,
+    quorum: float,
+    position: int | None = None,
 ) -> Plan:
     """For the request at `position`, or for one that is yet to be accepted."""
-    in_force = standing.requests_in_force(db, model.name)
-    earlier = [r for r in in_force if position is None or r.position < position]
-    # A checkpoint made elsewhere builds on no earlier result, so it is audited for those too.
-    start = _starting_point(db, model, scope, [] if method == "external" else earlier)
-    if method == "conda" and not history.client_sums(db, start.stretch_id, scope.clients):
-        start = get_head(db, model)  # a retrained result has no history, but the head may
-    outstanding = [request for request in earlier if request.id not in start.forgets]
-    forget = scope | standing.combined_scope(outstanding)
+    lineage, head = Lineage(db, model), get_head(db, model)
+    known, rounds = clients.of_model(db, model.name), history.live_rounds(db, model.name)
+    hosted, remote = datasets.by_name(db, model.name, "client"), remote_clients(db, model.name)
+    exclude = scope | lineage.scope(row.id for row in lineage.in_force)
+    # Ids that no site has matched may be mistyped, so no other request's verdict speaks for them.
+    unchecked = {row.request_id for row in lineage.in_force if row.unbound}
+    earlier = [
+        request
+        for request in lookup.unpromoted(db, model.name)
+        if (position is None or request.position < position) and request.id not in unchecked
+    ]
+    retained = _members(known, rounds) - exclude.clients
+    has_quorum = len(retained & {*hosted, *remote}) >= sites_needed(quorum, len(retained))
+    is_edit = method in {"conda", "fedcare"} or (method == "auto" and not has_quorum)
+    original, done = head, set[str]()
+    pending = _pending_result(db, lineage, head, scope, earlier) if is_edit else None
+    # A retrained result has no history for ConDa to read, but the head may.
+    if pending and (
+        method == "fedcare" or history.client_sums(db, pending[0].stretch_id, scope.clients)
+    ):
+        original, done = pending
+    outstanding = [request.id for request in earlier if request.id not in done]
+    going = set(outstanding)
+    forget = scope | lineage.scope(row.id for row in lineage.in_force if row.request_id in going)
+    # A site's word is not enough here: whoever asks again may know that it trained on the data.
+    strict = Lineage(db, model, trust_acknowledgements=False)
+    dealt_with = [r for r in lineage.in_force if r.promoted_checkpoint_id or r.request_id in done]
+    provenance = strict.of(original.id) if dealt_with else ()
     return Plan(
         model=model,
-        start=start,
+        original=original,
         forget=forget,
-        exclude=scope | standing.combined_scope(in_force),
-        also_forgets=[request.id for request in outstanding],
-        clients=clients.of_model(db, model.name),
-        rounds=history.live_rounds(db, model.name),
-        stretch=history.get_segment(db, start.stretch_id),
-        sums=history.client_sums(db, start.stretch_id, forget.clients),
-        hosted=datasets.by_name(db, model.name, "client"),
-        remote=remote_clients(db, model.name),
+        exclude=exclude,
+        erased=lineage.scope(
+            r.id for r in dealt_with if exposure(provenance, r.scope) != "present"
+        ),
+        also_forgets=outstanding,
+        exclusions=lineage.in_force,
+        clients=known,
+        rounds=rounds,
+        segment=history.get_segment(db, original.stretch_id),
+        sums=history.client_sums(db, original.stretch_id, forget.clients),
+        hosted=hosted,
+        remote=remote,
         holdout=datasets.by_name(db, model.name, "holdout").get(datasets.HOLDOUT),
     )
 
 
-def _starting_point(
-    db: Session, model: Model, scope: Scope, earlier: list[UnlearnRequest]
-) -> Checkpoint:
-    """The newest sound result that is waiting to be promoted, or else the head.
+def _pending_result(
+    db: Session, lineage: Lineage, head: Checkpoint, scope: Scope, earlier: list[UnlearnRequest]
+) -> tuple[Checkpoint, set[str]] | None:
+    """The newest sound result that waits to be promoted, and the requests that it carries out.
 
-    A result that already dealt with some of this data is passed over, so that a second try at the
-    same data is measured against the model that learned it.
+    One that already dealt with some of this data is passed over, so that a second try at the same
+    data is measured against the model that learned it.
     """
-    head = get_head(db, model)
-    pending = [request for request in earlier if request.promoted_at is None]
-    rivals = {request.id for request in pending if request.scope.overlaps(scope)}
-    usable = {request.id for request in pending} - rivals | set(head.forgets)
-    for job in (request.job for request in reversed(pending)):
-        if job.checkpoint_id is None or job.verdict == "failed":
+    jobs = [r.job for r in reversed(earlier) if r.job.checkpoint_id and r.job.verdict != "failed"]
+    for job in jobs[:PENDING_RESULTS_TRIED]:
+        result = get_checkpoint(db, job.checkpoint_id or "")
+        if result.last_round != head.last_round or obstacle(db, lineage, result, head):
             continue
-        result = get_checkpoint(db, job.checkpoint_id)
-        is_current = result.last_round == head.last_round and not result.purged
-        if is_current and set(head.forgets) <= set(result.forgets) <= usable:
-            return result
-    return head
+        utility = signing.predicate_of(job)["utility"]
+        if utility and utility["outcome"] == "unclear":  # it would be no fair yardstick
+            continue
+        done = jobs_behind(db, lineage, result)
+        theirs = lineage.scope(row.id for row in lineage.in_force if row.request_id in done)
+        if not theirs.overlaps(scope) and lineage.exposure(result.id, scope) == "present":
+            return result, set(done)
+    return None

@@ -95,7 +95,7 @@ def _no_schedule(plan: Plan, rounds: int | None) -> list[str]:
 def check(db: Session, plan: Plan, method: Method, parameters: Parameters) -> None:
     if isinstance(parameters, ExternalParameters):
         file_of(get_checkpoint(db, parameters.checkpoint, plan.model.name))
-    if missing := missing_for(plan, parameters):
+    if (missing := missing_for(plan, parameters)) and not plan.is_done_already:
         raise ConflictError(
             "method-unavailable", f'Method "{method}" cannot run: {"; ".join(missing)}.'
         )
@@ -136,7 +136,7 @@ def _rounds_of_compute(plan: Plan, parameters: Parameters) -> float:
 
 
 def _seconds(db: Session, plan: Plan, rounds: float) -> float:
-    megabytes = plan.start.size / 2**20
+    megabytes = plan.original.size / 2**20
     timed = select(Job.seconds_per_example).filter_by(model_name=plan.model.name)
     pace = db.scalars(
         timed.where(Job.seconds_per_example.is_not(None)).order_by(Job.position.desc())

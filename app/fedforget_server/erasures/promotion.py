@@ -1,37 +1,140 @@
 """Making a request's result the model's head."""
 
-from sqlalchemy import select
+from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from fedforget.protocol.api.requests import PromoteIn, Promotion
+from fedforget.protocol.provenance import exposure, is_no_worse
 from fedforget.protocol.spec import listed
+from fedforget_server.core.backend import Backend
 from fedforget_server.core.database import now
 from fedforget_server.core.problems import ConflictError
-from fedforget_server.erasures import lifecycle, standing
-from fedforget_server.erasures.lookup import record_event, result_id
+from fedforget_server.core.storage.blobs import Blob, Workspace
+from fedforget_server.erasures import lifecycle, lookup, relearning
+from fedforget_server.erasures.lookup import get_request, record_event, result_id
+from fedforget_server.erasures.reports import signing
 from fedforget_server.erasures.tables.jobs import OPEN, Job
 from fedforget_server.erasures.tables.requests import UnlearnRequest
-from fedforget_server.registry import history, staging
+from fedforget_server.log import notes
+from fedforget_server.registry import base_check, history, staging
 from fedforget_server.registry.checkpoints import get_checkpoint, get_head
 from fedforget_server.registry.models import get_model
+from fedforget_server.registry.provenance import Lineage
 from fedforget_server.registry.tables.checkpoints import Checkpoint
+from fedforget_server.registry.tables.models import Model
 from fedforget_server.registry.tables.rounds import Round
 
 
-def is_overtaken(db: Session, request: UnlearnRequest, head: Checkpoint) -> bool:
-    """Whether its result could no longer be promoted, whatever the operator allows."""
-    if request.job.checkpoint_id is None:
-        return False
-    result = get_checkpoint(db, request.job.checkpoint_id)
+def promote(backend: Backend, request_id: str, body: PromoteIn, actor: str) -> Promotion:
+    with backend.read() as db:
+        request = get_request(db, request_id)
+        preview = switch(backend, db, request, body.model_copy(update={"dry_run": True}), actor)
+        if body.dry_run or request.promoted_at:
+            return preview.model_copy(update={"dry_run": body.dry_run})
+        model, result = get_model(db, request.model_name), get_checkpoint(db, result_id(request))
+        replaced = replaced_by(db, model, result.parent_id)
+    with backend.blobs.workspace(model.name) as space:
+        way = way_back(space, model, result.blob, replaced)
+        note = notes.stage(space, body.override_reason) if body.override_reason else None
+        with backend.write() as db:
+            return switch(backend, db, get_request(db, request_id), body, actor, note, way)
+
+
+def replaced_by(db: Session, model: Model, parent_id: str | None) -> Blob | None:
+    """The weights that a trainer held when a result with this parent was begun."""
+    lineage = Lineage(db, model)
+    once_the_head = set(lineage.line(model.head_checkpoint_id))
+    line = lineage.line(parent_id)
+    found = next(c for c in line if c in once_the_head or lineage.kind(c) != "unlearned")
+    return get_checkpoint(db, found).blob
+
+
+def way_back(
+    space: Workspace, model: Model, new: Blob | None, old: Blob | None
+) -> base_check.WayBack | None:
+    return base_check.way_back(space, model.spec.manifest, new, old) if new and old else None
+
+
+def obstacle(
+    db: Session, lineage: Lineage, result: Checkpoint, head: Checkpoint
+) -> ConflictError | None:
+    """Why a result can no longer be promoted, whatever the operator allows."""
     last_round = db.get(Round, result.last_round)
-    return (
-        result.purged
-        or not set(head.forgets) <= set(result.forgets)
-        or bool(last_round and last_round.set_aside)
+    if result.purged or (last_round and last_round.set_aside) or _undoes(db, lineage, result, head):
+        return ConflictError(
+            "overtaken",
+            "Another erasure was promoted after this result was made, and it would undo that one. "
+            "Retry the request; or, for a checkpoint made elsewhere, file a newer one.",
+        )
+    new = lineage.ancestors([result.id]) - lineage.ancestors([head.id])
+    if cancelled := lineage.cancelled_but_left_out(map(lineage.step, new)):
+        return ConflictError(
+            "lacks-cancelled-data",
+            f"This result also lacks the data of request {listed(cancelled)}, which was cancelled "
+            "since. Retry the request, to bring that data back.",
+        )
+    return None
+
+
+def _undoes(db: Session, lineage: Lineage, result: Checkpoint, head: Checkpoint) -> bool:
+    """A result from before the latest promotion must be as free of all erased data as that was."""
+    latest = next((c for c in lineage.line(head.id) if lineage.kind(c) == "unlearned"), None)
+    if latest is None:
+        return False
+    if latest in lineage.line(result.id) and not _has_an_older_upload(db, lineage, result, head):
+        return False
+    provenance = lineage.of(result.id)
+    return not all(
+        is_no_worse(provenance, lineage.of(promoted), row.scope)
+        for row in lineage.in_force
+        for promoted in {row.promoted_checkpoint_id, row.promoted_checkpoint_id and latest}
+        if promoted
     )
 
 
-def promote(db: Session, request: UnlearnRequest, body: PromoteIn, actor: str) -> Promotion:
+def _has_an_older_upload(
+    db: Session, lineage: Lineage, result: Checkpoint, head: Checkpoint
+) -> bool:
+    new = lineage.ancestors([result.id]) - lineage.ancestors([head.id])
+    uploads = [get_checkpoint(db, c) for c in new if lineage.kind(c) == "uploaded"]
+    latest = select(func.max(UnlearnRequest.promoted_at)).filter_by(model_name=head.model_name)
+    promoted_at = db.scalar(latest) if uploads else None
+    return promoted_at is not None and any(each.created_at < promoted_at for each in uploads)
+
+
+def jobs_behind(db: Session, lineage: Lineage, result: Checkpoint) -> dict[str, Job]:
+    """For each request that promoting `result` would carry out, the job that audited it.
+
+    An edit can build on results that were never promoted, and a job can audit several requests.
+    """
+    waiting: dict[str, list[int]] = {}
+    for row in lineage.in_force:
+        if row.promoted_checkpoint_id is None:
+            waiting.setdefault(row.request_id, []).append(row.id)
+    jobs: dict[str, Job] = {}
+    for checkpoint_id in lineage.line(result.id):
+        if lineage.kind(checkpoint_id) != "unlearned":
+            break
+        job = db.scalars(select(Job).filter_by(checkpoint_id=checkpoint_id)).one()
+        jobs = {request_id: job for request_id in job.audited if request_id in waiting} | jobs
+    provenance = lineage.of(result.id)
+    return {
+        request_id: job
+        for request_id, job in jobs.items()
+        if exposure(provenance, lineage.scope(waiting[request_id])) != "present"
+    }
+
+
+def switch(
+    backend: Backend,
+    db: Session,
+    request: UnlearnRequest,
+    body: PromoteIn,
+    actor: str,
+    note: notes.Note | None = None,
+    way: base_check.WayBack | None = None,
+) -> Promotion:
+    """The part of a promotion that runs in a transaction."""
     if request.promoted_checkpoint_id:
         return Promotion(
             dry_run=body.dry_run,
@@ -43,12 +146,9 @@ def promote(db: Session, request: UnlearnRequest, body: PromoteIn, actor: str) -
         raise ConflictError("cancelled", f"Request {request.id} was cancelled.")
     model = get_model(db, request.model_name)
     head, result = get_head(db, model), get_checkpoint(db, result_id(request))
-    if is_overtaken(db, request, head):
-        raise ConflictError(
-            "overtaken",
-            f"Another erasure was promoted after request {request.id} was computed, and this "
-            "result would undo it. Retry the request.",
-        )
+    lineage = Lineage(db, model)
+    if refusal := obstacle(db, lineage, result, head):
+        raise refusal
     later = [r for r in history.live_rounds(db, model.name) if r.position > result.last_round]
     if later and not body.set_aside_rounds:
         raise ConflictError(
@@ -56,7 +156,7 @@ def promote(db: Session, request: UnlearnRequest, body: PromoteIn, actor: str) -
             f"{len(later)} round(s) were recorded after this result's starting point. Promote "
             'with "set_aside_rounds" to leave them out of the model, or retry the request.',
         )
-    jobs = _jobs_behind(db, result, head)
+    jobs = jobs_behind(db, lineage, result)
     unproven = [job for job in dict.fromkeys(jobs.values()) if job.verdict != "passed"]
     if unproven and body.override_reason is None:
         raise ConflictError(
@@ -64,10 +164,12 @@ def promote(db: Session, request: UnlearnRequest, body: PromoteIn, actor: str) -
             f"The verdict of {listed([job.request_id for job in unproven])} is "
             f'{unproven[0].verdict}. To promote all the same, give an "override_reason".',
         )
-    in_force = standing.requests_in_force(db, model.name)
-    carried_out = [r for r in in_force if r.id in jobs]
+    _check_the_verdict_still_holds(lineage, request, result)
+    carried_out = [each for each in lookup.unpromoted(db, model.name) if each.id in jobs]
     if not body.dry_run:
         model.head_checkpoint_id = result.id
+        if way:
+            model.ways_back = [*model.ways_back, way][-base_check.PROMOTIONS_REMEMBERED :]
         for overtaken in later:
             overtaken.set_aside = True
         staging.abandon_all(db, model.name)
@@ -82,8 +184,11 @@ def promote(db: Session, request: UnlearnRequest, body: PromoteIn, actor: str) -
                 previous_head=head.id,
                 rounds_set_aside=len(later),
                 overridden=bool(unproven),
-                note=body.override_reason,
+                note=note,
             )
+            if jobs[each.id].request_id != each.id:
+                work = signing.predicate_of(jobs[each.id])
+                each.report = signing.sign(backend, db, lineage, each, jobs[each.id], work)
     return Promotion(
         dry_run=body.dry_run,
         checkpoint_id=result.id,
@@ -92,23 +197,24 @@ def promote(db: Session, request: UnlearnRequest, body: PromoteIn, actor: str) -
     )
 
 
-def _jobs_behind(db: Session, result: Checkpoint, head: Checkpoint) -> dict[str, Job]:
-    """For each request that `result` adds to the head's, the job that applied it.
-
-    A result can build on others that were never promoted, and a job can apply several requests.
-    """
-    jobs: dict[str, Job] = {}
-    step = result
-    while step.parent_id and (added := set(step.forgets) - set(head.forgets)):
-        parent = get_checkpoint(db, step.parent_id)
-        job = db.scalars(select(Job).filter_by(checkpoint_id=step.id)).one()
-        jobs |= dict.fromkeys(added - set(parent.forgets), job)
-        step = parent
-    return jobs
+def _check_the_verdict_still_holds(
+    lineage: Lineage, request: UnlearnRequest, result: Checkpoint
+) -> None:
+    report = signing.predicate_of(request.job)
+    rests_on_one = report["exact"] and report.get("assumptions")
+    if rests_on_one and lineage.exposure(result.id, request.scope) != "never":
+        raise ConflictError(
+            "declaration-withdrawn",
+            f"The result of request {request.id} rests on a declaration that has been withdrawn. "
+            "Retry the request.",
+        )
 
 
 def _mark_promoted(db: Session, request: UnlearnRequest, job: Job, result: Checkpoint) -> None:
-    """Its report becomes that of the job whose work is now in the model."""
+    """Its job becomes the one whose work is now in the model."""
     if request.job.state in OPEN:
         lifecycle.finish(db, request.job, "cancelled")
     request.job_id, request.promoted_at, request.promoted_checkpoint_id = job.id, now(), result.id
+    request.signs = relearning.signs_of(request, signing.predicate_of(job)) or None
+    for exclusion in request.exclusions:
+        exclusion.promoted_checkpoint_id = result.id

@@ -6,27 +6,27 @@
 """
 
 from dataclasses import dataclass, field
+from itertools import compress
+from typing import Literal
 
-from sqlalchemy import delete, select
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from fedforget.evidence import statements
 from fedforget.protocol.api.requests import Purge, StoredItems
-from fedforget_server import log
+from fedforget.protocol.marks import FINGERPRINT
+from fedforget.protocol.scope import Selection
 from fedforget_server.core.backend import Backend
 from fedforget_server.core.database import now
-from fedforget_server.core.problems import ConflictError, UnavailableError
+from fedforget_server.core.problems import ConflictError
 from fedforget_server.core.storage import tensor_files
 from fedforget_server.core.storage.blobs import Blob, Workspace, discard, keep
 from fedforget_server.erasures import inventory as inventories
+from fedforget_server.erasures import receipts
 from fedforget_server.erasures.inventory import Inventory
 from fedforget_server.erasures.lookup import get_request, record_event
 from fedforget_server.erasures.tables.jobs import LEASED, Job
 from fedforget_server.erasures.tables.requests import UnlearnRequest
-from fedforget_server.log import keys
-from fedforget_server.log.tables import Event, EventNote
-from fedforget_server.registry import history, sums
-from fedforget_server.registry.checkpoints import get_checkpoint
+from fedforget_server.registry import datasets, history, sums
 from fedforget_server.registry.models import get_model
 from fedforget_server.registry.record_files import RecordsFile
 from fedforget_server.registry.tables.models import Model
@@ -35,16 +35,16 @@ from fedforget_server.registry.tables.models import Model
 @dataclass
 class Replacements:
     totals: dict[int, tuple[Blob | None, int]] = field(default_factory=dict)  # and their updates
-    datasets: dict[str, tuple[Blob | None, int]] = field(default_factory=dict)  # and their records
-    removed: StoredItems = field(
-        default_factory=lambda: StoredItems(kind="hosted records", count=0, bytes=0)
-    )
+    datasets: dict[str, tuple[Blob | None, int]] = field(default_factory=dict)  # by the old key
+    removed: dict[str, StoredItems] = field(default_factory=dict)
 
 
 def purge(backend: Backend, request_id: str, actor: str, *, dry_run: bool) -> Purge:
     with backend.read() as db:
         request = get_request(db, request_id)
+        model = get_model(db, request.model_name)
     if request.purge_record is None:
+        datasets.bind_exclusions(backend, model)
         with backend.blobs.workspace(request.model_name) as space:
             preview = _let_go(backend, space, request_id, actor, dry_run)
         if dry_run:
@@ -53,13 +53,19 @@ def purge(backend: Backend, request_id: str, actor: str, *, dry_run: bool) -> Pu
         return Purge.model_validate({**request.purge_record, "dry_run": dry_run})
     backend.blobs.sweep()
     backend.blobs.clear_abandoned_scratch()
-    if not backend.database.drop_erased_pages():
-        raise UnavailableError("busy", "The database was too busy to finish. Purge again.")
     with backend.write() as db:
         request = get_request(db, request_id)
         if request.purged_at is None:
-            _sign_receipt(db, backend, request, actor)
+            request.purged_at = now()
+            _mark(request, "done")
+            record_event(db, actor, "request.purged", request)
+            receipts.sign(backend, db, request)
         return Purge.model_validate(request.purge_record)
+
+
+def _mark(request: UnlearnRequest, state: Literal["begun", "done"]) -> None:
+    for exclusion in request.exclusions:
+        exclusion.purge = state
 
 
 def _check_allowed(db: Session, request: UnlearnRequest) -> None:
@@ -77,8 +83,8 @@ def _check_allowed(db: Session, request: UnlearnRequest) -> None:
 
 
 def _version(inventory: Inventory) -> object:
-    totals = {stretch.id: stretch.totals_key for stretch in inventory.live_stretches}
-    return totals, {dataset.name: dataset.blob_key for dataset in inventory.datasets}
+    totals = {segment.id: segment.totals_key for segment in inventory.live_segments}
+    return totals, {dataset.blob_key for dataset in inventory.datasets}
 
 
 def _let_go(
@@ -92,34 +98,35 @@ def _let_go(
         replacements = Replacements()
         _rewrite_datasets(space, model, request, seen, replacements, dry_run)
         if dry_run:
-            return inventories.describe(db, seen, request, replacements.removed, dry_run)
+            return receipts.describe(db, seen, request, replacements.removed.values(), dry_run)
         kept_sums = {
-            stretch.id: [
+            segment.id: [
                 row
-                for client, row in history.client_sums(db, stretch.id).items()
+                for client, row in history.client_sums(db, segment.id).items()
                 if client not in seen.holders
             ]
-            for stretch in seen.live_stretches
+            for segment in seen.live_segments
         }
-    for stretch_id, rows in kept_sums.items():
+    for segment_id, rows in kept_sums.items():
         totals = sums.zeros(model.spec.manifest)
         for row in rows:
             sums.add_stored(space, row.blob, totals)
         blob = space.stage(tensor_files.write(totals, space.new_file())) if rows else None
-        replacements.totals[stretch_id] = blob, sum(row.rounds for row in rows)
+        replacements.totals[segment_id] = blob, sum(row.rounds for row in rows)
     with backend.write() as db:
         request = get_request(db, request_id)
         _check_allowed(db, request)
         inventory = inventories.take(db, model, request)
         if request.purge_record or _version(inventory) != _version(seen):
             raise ConflictError("model-changed", "The model changed meanwhile. Purge again.")
-        record = inventories.describe(db, inventory, request, replacements.removed, dry_run)
+        record = receipts.describe(db, inventory, request, replacements.removed.values(), dry_run)
         request.purge_record = record.model_dump(mode="json")
         _switch(db, inventory, replacements)
         # Files that a crashed process staged could be anything.
         unclaimed = select(Blob).filter_by(model_name=model.name).where(Blob.expires_at > now())
         discard(*db.scalars(unclaimed))
-        _erase_words(db, request)
+        _erase_words(db, inventory)
+        _mark(request, "begun")
         record_event(db, actor, "request.purge-started", request)
         return record
 
@@ -132,18 +139,28 @@ def _rewrite_datasets(
     replacements: Replacements,
     dry_run: bool,
 ) -> None:
+    scope = request.scope
+    marks = (mark for own in scope.records.values() for mark in own if mark.startswith(FINGERPRINT))
+    copies = {*inventory.copies, *marks}
+    has_unseen_sets = any(dataset.role != "client" for dataset in inventory.datasets)
     for dataset in inventory.datasets:
+        is_hosted = dataset.role == "client"
         with space.open(dataset.blob) as path:
             file = RecordsFile(path)
-            stays = ~file.selected(request.scope.at(dataset.name), model.id_key)
-            left = int(stays.sum())
-            if left == len(file):
+            index = file.index(model.id_key)
+            selection = scope.at(dataset.name) if is_hosted else Selection(marks=frozenset(copies))
+            goes = file.selected(selection, index)
+            if not (count := int(goes.sum())):
                 continue
-            replacements.removed.count += len(file) - left
-            replacements.removed.bytes += dataset.blob.size * (len(file) - left) // len(file)
-            rewrite = left and not dry_run
-            blob = space.stage(file.write_rows(stays, space.new_file())) if rewrite else None
-            replacements.datasets[dataset.name] = blob, left
+            if is_hosted and has_unseen_sets:
+                copies.update(compress(index.fingerprints, goes))
+            kind = "hosted records" if is_hosted else "copies in the hold-out and probes"
+            items = replacements.removed.setdefault(kind, StoredItems(kind=kind, count=0, bytes=0))
+            items.count += count
+            items.bytes += dataset.blob.size * count // len(file)
+            rewrite = count < len(file) and not dry_run
+            blob = space.stage(file.write_rows(~goes, space.new_file(), index)) if rewrite else None
+            replacements.datasets[dataset.blob_key] = blob, len(file) - count
 
 
 def _switch(db: Session, inventory: Inventory, replacements: Replacements) -> None:
@@ -155,52 +172,27 @@ def _switch(db: Session, inventory: Inventory, replacements: Replacements) -> No
         discard(artifact.blob)
         db.delete(artifact)
     for dataset in inventory.datasets:
-        if dataset.name in replacements.datasets:
+        if dataset.blob_key in replacements.datasets:
             discard(dataset.blob)
-            blob, dataset.records = replacements.datasets[dataset.name]
+            blob, dataset.records = replacements.datasets[dataset.blob_key]
             if blob:
                 dataset.blob = keep(db, blob)
             else:
                 db.delete(dataset)
-    stretches = inventory.dead_stretches + inventory.live_stretches
-    released = [*(row.blob for row in inventory.sums), *(stretch.totals for stretch in stretches)]
+    segments = inventory.dead_segments + inventory.live_segments
+    released = [*(row.blob for row in inventory.sums), *(segment.totals for segment in segments)]
     for row in inventory.sums:
         db.delete(row)
-    for stretch in stretches:
-        blob, stretch.updates = replacements.totals.get(stretch.id, (None, 0))
-        stretch.totals = keep(db, blob) if blob else None
+    for segment in segments:
+        blob, segment.updates = replacements.totals.get(segment.id, (None, 0))
+        segment.totals = keep(db, blob) if blob else None
     history.release(db, released)
 
 
-def _erase_words(db: Session, request: UnlearnRequest) -> None:
-    """Also those of withdrawn or promoted requests for the very same data."""
-    same = select(UnlearnRequest).filter_by(
-        model_name=request.model_name, scope_digest=request.scope_digest
-    )
-    for each in db.scalars(same):
-        if each.promoted_at or each.cancelled:
-            each.secrets = None
-            events = select(Event.seq).filter_by(request=each.id)
-            db.execute(delete(EventNote).where(EventNote.seq.in_(events)))
-
-
-def _sign_receipt(db: Session, backend: Backend, request: UnlearnRequest, actor: str) -> None:
-    assert request.purge_record
-    assert request.promoted_at
-    request.purged_at = now()
-    record_event(db, actor, "request.purged", request)
-    seq, last_hash = log.head(db)
-    claims = {
-        "request": request.id,
-        "model": request.model_name,
-        "scope_commitment": request.scope_commitment,
-        "received_on": request.received_on.isoformat(),
-        "due_on": request.due_on.isoformat(),
-        "promoted_at": log.timestamp(request.promoted_at),
-        "purged_at": log.timestamp(request.purged_at),
-        **{name: request.purge_record[name] for name in ("destroyed", "remains", "recipients")},
-        "log": {"seq": seq, "hash": last_hash},
-    }
-    promoted = get_checkpoint(db, request.promoted_checkpoint_id or "")
-    receipt = statements.Statement(statements.RECEIPT, promoted.id, promoted.sha256, claims)
-    request.receipt = statements.sign(receipt, keys.current(db, backend.settings))
+def _erase_words(db: Session, inventory: Inventory) -> None:
+    for each in inventory.requests:
+        discard(each.scope_note, each.reason_note, each.extension_note)
+        each.scope_note = each.reason_note = each.extension_note = None
+    for note in inventory.notes:
+        discard(note.blob)
+        db.delete(note)

@@ -1,4 +1,7 @@
-"""Puts right what a crash left: lapsed leases, lost messages, objects that nothing uses."""
+"""Puts right what a crash left: lapsed leases, lost messages, objects that nothing uses.
+
+It also has each new head searched for relearning.
+"""
 
 import time
 
@@ -6,7 +9,7 @@ from sqlalchemy import select
 
 from fedforget_server.core.backend import Backend
 from fedforget_server.core.database import now
-from fedforget_server.erasures import lifecycle
+from fedforget_server.erasures import lifecycle, relearning
 from fedforget_server.erasures.tables.jobs import LEASED, Job
 
 RESEND_AFTER = 5.0
@@ -30,18 +33,22 @@ class Reconciler:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._sent_at: dict[str, float] = {}
+        self._sent_at: dict[tuple[str, str, str], float] = {}
 
     def __call__(self) -> None:
         backend = self._backend
         reclaim(backend)
         with backend.read() as db:
             waiting = db.scalars(select(Job.model_name).filter_by(state="queued").distinct()).all()
-            ready = [name for name in waiting if lifecycle.next_in_line(db, name)]
-        self._sent_at = {name: self._sent_at.get(name, 0) for name in ready}
-        for name, last in self._sent_at.items():
+            ready = filter(None, (lifecycle.next_in_line(db, name) for name in waiting))
+            due = [(lifecycle.RUN_JOBS, job.model_name, job.queue) for job in ready]
+            due += [
+                (lifecycle.WATCH, n, lifecycle.GPU_QUEUE) for n in relearning.models_to_watch(db)
+            ]
+        self._sent_at = {message: self._sent_at.get(message, 0) for message in due}
+        for message, last in self._sent_at.items():
             if time.monotonic() - last > RESEND_AFTER:
-                lifecycle.wake(backend, name)
-                self._sent_at[name] = time.monotonic()
+                lifecycle.send(backend, *message)
+                self._sent_at[message] = time.monotonic()
         backend.blobs.clear_abandoned_scratch()
         backend.blobs.sweep()

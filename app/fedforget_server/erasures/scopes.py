@@ -1,36 +1,64 @@
 """Turning what a request names into a scope, or saying what does not exist."""
 
+from functools import partial
 from typing import Any
 
 from sqlalchemy.orm import Session
 
 from fedforget.protocol.api.requests import UnlearnRequestIn
-from fedforget.protocol.scope import Scope, hash_record_id
+from fedforget.protocol.scope import hash_record_id
 from fedforget.protocol.spec import listed
 from fedforget_server.core.backend import Backend
 from fedforget_server.core.problems import InvalidError
 from fedforget_server.erasures.planning import Plan
-from fedforget_server.registry import clients
-from fedforget_server.registry.record_files import RecordsFile
+from fedforget_server.registry import clients, datasets, exclusions
+from fedforget_server.registry.tables.exclusions import Exclusion
 from fedforget_server.registry.tables.models import Model
+from fedforget_server.sites.orders import remote_clients
 
 FEWEST_CLASSES = 2
 
 
-def named(db: Session, model: Model, body: UnlearnRequestIn) -> tuple[Scope, dict[str, Any]]:
-    """The scope, and the same in the user's words, in the one form that the report commits to."""
+def in_words(db: Session, model: Model, body: UnlearnRequestIn) -> dict[str, Any]:
+    """What is asked for, in the one form that the report commits to."""
     words: dict[str, Any] = {"model": model.name, "granularity": body.granularity}
     if body.clients:
-        names = sorted(set(body.clients))
-        clients.require(db, model.name, names)
-        return Scope(clients=frozenset(names)), {**words, "clients": names}
+        clients.require(db, model.name, sorted(set(body.clients)))
+        return {**words, "clients": sorted(set(body.clients))}
     if body.client and body.ids:
         clients.require(db, model.name, [body.client])
-        ids = sorted({str(record_id) for record_id in body.ids})
-        hashes = frozenset(hash_record_id(model.id_key, record_id) for record_id in ids)
-        return Scope(records={body.client: hashes}), {**words, "client": body.client, "ids": ids}
-    indices = frozenset(_class_index(model, label) for label in body.classes or ())
-    return Scope(classes=indices), {**words, "classes": [model.classes[i] for i in sorted(indices)]}
+        return {**words, "client": body.client, "ids": sorted(set(map(str, body.ids)))}
+    indices = {_class_index(model, label) for label in body.classes or ()}
+    return {**words, "classes": [model.classes[index] for index in sorted(indices)]}
+
+
+def exclusions_for(backend: Backend, model: Model, words: dict[str, Any]) -> list[Exclusion]:
+    """Not yet stored. It may read a data set, so it runs outside the write lock."""
+    new = partial(Exclusion, model_name=model.name, classes=[])
+    if "ids" in words:
+        return [new(client=words["client"], records=_records(backend, model, words))]
+    if "classes" in words:
+        return [new(classes=[model.classes.index(name) for name in words["classes"]])]
+    return [new(client=name) for name in words["clients"]]
+
+
+def _records(backend: Backend, model: Model, words: dict[str, Any]) -> dict[str, list[str] | None]:
+    """A hosted site's are found at once. A remote one is asked when the job starts."""
+    client, ids = words["client"], {hash_record_id(model.id_key, i): i for i in words["ids"]}
+    with backend.read() as db:
+        dataset = datasets.by_name(db, model.name, "client").get(client)
+        known = exclusions.marks_known(exclusions.in_force(db, model.name, client), client)
+        has_an_agent = client in remote_clients(db, model.name)
+    if dataset is None:
+        return {name: None if has_an_agent else known.get(name) for name in ids}
+    with datasets.opened(backend, dataset) as file:
+        found = known | file.index(model.id_key).bind(ids)
+    if unknown := [record_id for name, record_id in ids.items() if name not in found]:
+        raise InvalidError(
+            "unknown-ids",
+            f'Client "{client}" has no record {listed(unknown, 100)}. Nothing was accepted.',
+        )
+    return {name: found[name] for name in ids}
 
 
 def _class_index(model: Model, label: str | int) -> int:
@@ -57,27 +85,4 @@ def check_something_remains(plan: Plan) -> None:
         raise InvalidError(
             "nothing-left",
             f'This would leave "{plan.model.name}" fewer than two classes to tell apart.',
-        )
-
-
-def check_ids_exist(backend: Backend, plan: Plan, body: UnlearnRequestIn, known: Scope) -> None:
-    """For a hosted site. A remote one is asked when the job starts.
-
-    Records in `known` were named by earlier requests, and may have been deleted since.
-    """
-    dataset = plan.hosted.get(body.client or "")
-    if dataset is None:
-        return
-    with backend.blobs.workspace(plan.model.name) as space, space.open(dataset.blob) as path:
-        held = set(RecordsFile(path).ids)
-    gone = known.at(dataset.name).records
-    unknown = [
-        record_id
-        for record_id in map(str, body.ids or ())
-        if record_id not in held and hash_record_id(plan.model.id_key, record_id) not in gone
-    ]
-    if unknown:
-        raise InvalidError(
-            "unknown-ids",
-            f'Client "{dataset.name}" has no record {listed(unknown, 100)}. Nothing was accepted.',
         )

@@ -1,6 +1,5 @@
 """The hash-chained log. This module appends to it."""
 
-import secrets
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any
@@ -9,8 +8,9 @@ from sqlalchemy import insert, select
 from sqlalchemy.orm import Session
 
 from fedforget.evidence import chain
-from fedforget.evidence.digests import commitment
 from fedforget_server.core.database import now
+from fedforget_server.core.storage.blobs import keep
+from fedforget_server.log.notes import Note
 from fedforget_server.log.tables import Event, EventClient, EventNote
 
 SERVICE = "service"  # the actor, when no caller is
@@ -35,7 +35,7 @@ def record(
     model: str | None = None,
     request: str | None = None,
     clients: Iterable[str] = (),
-    note: str | None = None,
+    note: Note | None = None,
     **details: Any,
 ) -> None:
     """Append an event, in the write transaction of the change that it records.
@@ -44,9 +44,9 @@ def record(
     numbers. Anything that a user wrote goes in `note`.
     """
     last_seq, last_hash, last_time = db.execute(_LAST).first() or (0, chain.GENESIS, "")
-    seq, salt = last_seq + 1, secrets.token_hex(16)
+    seq = last_seq + 1
     if note is not None:
-        details["note_commitment"] = commitment(note, salt)
+        details["note_commitment"] = note.commitment
     pseudonyms = sorted(set(clients))
     event = {
         "seq": seq,
@@ -63,4 +63,4 @@ def record(
     if pseudonyms:
         db.execute(insert(EventClient), [{"pseudonym": name, "seq": seq} for name in pseudonyms])
     if note is not None:
-        db.add(EventNote(seq=seq, salt=salt, text=note))
+        db.add(EventNote(seq=seq, blob=keep(db, note.blob)))

@@ -2,9 +2,10 @@ from datetime import datetime
 from typing import Any
 
 from sqlalchemy import ForeignKey, Index
-from sqlalchemy.orm import Mapped, mapped_column
+from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from fedforget_server.core.database import Table, now
+from fedforget_server.core.storage.blobs import Blob
 
 FILTERS = ("model", "request", "actor", "action", "time", "model action", "actor action")
 
@@ -39,11 +40,12 @@ class EventClient(Table):
 class EventNote(Table):
     """Free text that an event commits to, kept outside the chain so that it can be erased."""
 
-    __tablename__ = "event_notes"
+    __tablename__ = "notes"
 
     seq: Mapped[int] = mapped_column(ForeignKey("events.seq"), primary_key=True)
-    salt: Mapped[str]
-    text: Mapped[str]
+    blob_key: Mapped[str] = mapped_column(ForeignKey("blobs.key"), index=True)
+
+    blob: Mapped[Blob] = relationship(lazy="joined")
 
 
 class SigningKey(Table):

@@ -13,9 +13,12 @@ from fedforget_server.core.backend import Backend
 from fedforget_server.core.idempotency import IdempotentCall
 from fedforget_server.core.problems import GoneError, NotFoundError
 from fedforget_server.core.storage.blobs import Blob, keep
+from fedforget_server.core.storage.hashed import Hashed
 from fedforget_server.core.storage.transfers import Upload
 from fedforget_server.core.storage.weights import WeightsFile, write_as_registered
+from fedforget_server.registry import exclusions
 from fedforget_server.registry.models import get_model, head_id
+from fedforget_server.registry.provenance import Step
 from fedforget_server.registry.tables.checkpoints import Checkpoint
 from fedforget_server.registry.tables.models import Model
 
@@ -40,13 +43,14 @@ def file_of(checkpoint: Checkpoint) -> Blob:
     return checkpoint.blob
 
 
-def add(db: Session, kind: CheckpointKind, blob: Blob, **lineage: Any) -> Checkpoint:
+def add(db: Session, kind: CheckpointKind, blob: Blob, step: Step, **lineage: Any) -> Checkpoint:
     checkpoint = Checkpoint(
         model_name=blob.model_name,
         kind=kind,
         blob=keep(db, blob),
         sha256=blob.sha256,
         size=blob.size,
+        step=step.stored,
         **lineage,
     )
     db.add(checkpoint)
@@ -54,27 +58,27 @@ def add(db: Session, kind: CheckpointKind, blob: Blob, **lineage: Any) -> Checkp
     return checkpoint
 
 
-def stage_weights(upload: Upload, manifest: Manifest, subject: str) -> Blob:
-    """Check uploaded weights, and store them with the model's own names and types."""
+def as_registered(upload: Upload, manifest: Manifest, subject: str) -> Hashed:
+    """Check uploaded weights, and give them the model's own names and types."""
     weights = WeightsFile(upload.path, manifest, subject)
     weights.check_values()
     if weights.is_as_registered:
-        return upload.space.stage(upload)
-    return upload.space.stage(
-        write_as_registered(weights.chunks, manifest, upload.space.new_file())
-    )
+        return upload
+    return write_as_registered(weights.chunks, manifest, upload.space.new_file())
 
 
 def accept_upload(
     backend: Backend, model: Model, upload: Upload, caller: Caller, key: str | None
 ) -> Checkpoint:
-    blob = stage_weights(upload, model.spec.manifest, f'Checkpoint of model "{model.name}"')
+    subject = f'Checkpoint of model "{model.name}"'
+    blob = upload.space.stage(as_registered(upload, model.spec.manifest, subject))
     attempt = IdempotentCall(caller.id, key, f"{model.name} {upload.sha256}")
     with backend.write() as db:
         if made := attempt.made_before(db):
             return get_checkpoint(db, made)
         model = get_model(db, model.name)
-        checkpoint = add(db, "uploaded" if model.head_checkpoint_id else "registered", blob)
+        exclusions.check_no_purge_is_unfinished(db, model.name)
+        checkpoint = add(db, "uploaded" if model.head_checkpoint_id else "registered", blob, Step())
         if checkpoint.kind == "registered":
             model.head_checkpoint_id = checkpoint.id
             checkpoint.fingerprint, model.fingerprint = model.fingerprint, None

@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 
 from fedforget.protocol.spec import listed
 from fedforget_server.core.problems import NotFoundError
-from fedforget_server.registry.tables.models import Client, Model
+from fedforget_server.registry.tables.models import Client
 
 
 def of_model(db: Session, model_name: str) -> dict[str, Client]:
@@ -35,7 +35,7 @@ def pseudonyms(db: Session, model_name: str, names: Collection[str]) -> list[str
     return [client.pseudonym for client in require(db, model_name, names)]
 
 
-def enrol(db: Session, model: Model, names: Collection[str]) -> list[Client]:
-    known = _named(db, model.name, names)
-    db.add_all(Client(model_name=model.name, name=name) for name in names if name not in known)
-    return require(db, model.name, names)
+def enrol(db: Session, model_name: str, names: Collection[str]) -> list[Client]:
+    known = _named(db, model_name, names)
+    db.add_all(Client(model_name=model_name, name=name) for name in names if name not in known)
+    return require(db, model_name, names)

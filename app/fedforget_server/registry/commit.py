@@ -14,7 +14,7 @@ from fedforget_server.core.storage import tensor_files
 from fedforget_server.core.storage.blobs import Blob, Workspace, keep
 from fedforget_server.core.storage.tensor_files import Arrays, TensorFile, pieces
 from fedforget_server.core.storage.weights import WeightsFile, write_as_registered
-from fedforget_server.registry import checkpoints, clients, history, staging, sums
+from fedforget_server.registry import checkpoints, clients, history, provenance, staging, sums
 from fedforget_server.registry.models import get_model
 from fedforget_server.registry.staging import Slot
 from fedforget_server.registry.tables.checkpoints import Checkpoint
@@ -145,6 +145,7 @@ def _publish(
         db,
         "round",
         folded.result,
+        provenance.of_a_round(db, base, list(updates)),
         parent_id=base.id,
         forgets=base.forgets,
         stretch_id=_advance_sums(db, base, folded),
@@ -156,9 +157,10 @@ def _publish(
     db.flush()
     result.last_round, model.head_checkpoint_id = committed.position, result.id
 
-    members = clients.enrol(db, model, list(updates))
+    members = clients.require(db, model.name, list(updates))
     for member in members:
         member.rounds, member.examples = member.rounds + 1, updates[member.name].examples
+        member.trained_first_rows = member.first_rows
     for name, update in slot.updates(db).items():
         update.committed = name in updates or name == RESULT
     if ingredients.result:

@@ -1,18 +1,23 @@
 """Storing and finding data sets."""
 
+import contextlib
+from collections.abc import Iterator
+
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from fedforget.protocol.marks import FINGERPRINT, RecordIndex
+from fedforget.protocol.scope import Selection
 from fedforget_server import log
 from fedforget_server.core.backend import Backend
 from fedforget_server.core.problems import ConflictError
 from fedforget_server.core.storage.blobs import discard, keep
 from fedforget_server.core.storage.transfers import Upload
-from fedforget_server.erasures import standing
-from fedforget_server.registry import clients
+from fedforget_server.registry import clients, exclusions
 from fedforget_server.registry.models import head_id
 from fedforget_server.registry.record_files import RecordsFile
 from fedforget_server.registry.tables.datasets import Dataset, DatasetRole
+from fedforget_server.registry.tables.exclusions import Exclusion
 from fedforget_server.registry.tables.models import Model
 
 HOLDOUT = ""  # its name: a model has only one
@@ -23,6 +28,12 @@ def by_name(db: Session, model_name: str, role: DatasetRole) -> dict[str, Datase
     return {row.name: row for row in rows}
 
 
+@contextlib.contextmanager
+def opened(backend: Backend, dataset: Dataset) -> Iterator[RecordsFile]:
+    with backend.blobs.workspace(dataset.model_name) as space, space.open(dataset.blob) as path:
+        yield RecordsFile(path)
+
+
 def store(
     backend: Backend, model: Model, role: DatasetRole, name: str, upload: Upload, actor: str
 ) -> Dataset:
@@ -31,15 +42,27 @@ def store(
     file = RecordsFile(upload.path, f'Data set of {role} "{name}"' if name else "Hold-out")
     file.check(model.spec)
     if role == "client":
-        _refuse_purged_records(backend, model, name, file)
+        bind_exclusions(backend, model)  # to the rows that they meant, while those are still there
+    with backend.read() as db:
+        exclusions.check_no_purge_is_unfinished(db, model.name)
+        earlier = by_name(db, model.name, role).get(name)
+        in_force = exclusions.in_force(db, model.name, name if role == "client" else None)
+    index = file.index(model.id_key)
+    _refuse_purged_records(file, index, [row for row in in_force if row.purge], role, name)
+    if role == "client" and earlier:
+        _refuse_unrecognisable_rows(backend, model, earlier, index, in_force)
     blob = upload.space.stage(upload)
     with backend.write() as db:
+        exclusions.check_no_purge_is_unfinished(db, model.name)
+        purged = {row.id for row in exclusions.in_force(db, model.name) if row.purge}
+        if any(row.id in purged and not row.purge for row in in_force):
+            raise ConflictError("model-changed", "A purge ran during this upload. Send it again.")
         key = {"model_name": model.name, "role": role, "name": name}
         dataset = db.get(Dataset, key) or Dataset(**key)
         discard(dataset.blob)
         dataset.blob, dataset.records = keep(db, blob), len(file)
         db.add(dataset)
-        owners = clients.enrol(db, model, [name] if role == "client" else [])
+        owners = clients.enrol(db, model.name, [name] if role == "client" else [])
         log.record(
             db,
             actor,
@@ -53,13 +76,46 @@ def store(
     return dataset
 
 
-def _refuse_purged_records(backend: Backend, model: Model, client: str, file: RecordsFile) -> None:
+def bind_exclusions(backend: Backend, model: Model) -> None:
+    """For records that were named before their site was hosted."""
     with backend.read() as db:
-        purged = [r for r in standing.requests_in_force(db, model.name) if r.purged_at]
-        selection = standing.combined_scope(purged).at(client)
-    if count := int(file.selected(selection, model.id_key).sum()):
+        hosted = by_name(db, model.name, "client")
+        in_force = exclusions.in_force(db, model.name)
+    for exclusion in in_force:
+        if exclusion.unbound and not exclusion.purge and exclusion.client in hosted:
+            with opened(backend, hosted[exclusion.client]) as file:
+                found = file.index(model.id_key).bind(exclusion.unbound)
+            with backend.write() as db:
+                exclusions.bind(db.get_one(Exclusion, exclusion.id), found)
+
+
+def _refuse_purged_records(
+    file: RecordsFile, index: RecordIndex, purged: list[Exclusion], role: DatasetRole, name: str
+) -> None:
+    scope = exclusions.combined(purged)
+    marks = (mark for own in scope.records.values() for mark in own if mark.startswith(FINGERPRINT))
+    selection = scope.at(name) if role == "client" else Selection(marks=frozenset(marks))
+    if count := int(file.selected(selection, index).sum()):
         raise ConflictError(
             "forgotten-records",
-            f'{count} of the records of client "{client}" were forgotten and purged. '
+            f"{file.subject}: {count} of the records were forgotten and purged. "
             "Leave them out. Nothing was stored.",
+        )
+
+
+def _refuse_unrecognisable_rows(
+    backend: Backend, model: Model, earlier: Dataset, index: RecordIndex, in_force: list[Exclusion]
+) -> None:
+    """A record that is known only by its values is lost from sight if all values are rescaled."""
+    records = [marks for row in in_force for marks in (row.records or {}).values() if marks]
+    if not index.has_row_numbers or all(map(index.rows, records)):
+        return
+    with opened(backend, earlier) as file:
+        before = set(file.index(model.id_key).fingerprints)
+    if before.isdisjoint(index.fingerprints):
+        raise ConflictError(
+            "unrecognisable-records",
+            f'Client "{earlier.name}" has forgotten records, and this data set has no ids and no '
+            "record in common with its last one, so they could not be recognised in it. Leave them "
+            "out, and give the rest ids of their own. Nothing was stored.",
         )

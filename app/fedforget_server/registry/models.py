@@ -3,7 +3,8 @@
 from sqlalchemy import Select, select
 from sqlalchemy.orm import Session
 
-from fedforget.protocol.api.models import ModelIn
+from fedforget.evidence.digests import json_sha256
+from fedforget.protocol.api.models import DeclarationsIn, ModelIn
 from fedforget_server import log
 from fedforget_server.access.callers import Caller
 from fedforget_server.core.idempotency import IdempotentCall
@@ -48,8 +49,23 @@ def register(db: Session, body: ModelIn, caller: Caller, key: str | None) -> Mod
         )
     model.stored_spec = SPEC.dump_python(body.spec, mode="json")
     model.classes, model.clean_start = body.classes, body.clean_start
-    model.fingerprint = body.fingerprint
+    model.data_free, model.fingerprint = body.data_free, body.fingerprint
     db.add(model)
     attempt.remember(db, model.name)
     log.record(db, caller.id, "model.registered", model=model.name, clean_start=body.clean_start)
     return model
+
+
+def declare(db: Session, model: Model, body: DeclarationsIn, actor: str) -> None:
+    if body.clean_start is not None:
+        model.clean_start = body.clean_start
+    if body.data_free is not None:
+        model.data_free = body.data_free
+    log.record(
+        db,
+        actor,
+        "model.declared",
+        model=model.name,
+        clean_start=model.clean_start,
+        data_free_sha256=json_sha256(model.data_free),
+    )

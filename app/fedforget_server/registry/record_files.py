@@ -1,7 +1,9 @@
 """A file of records: the tensors `inputs` and `labels`, and a JSON list `ids` in the metadata."""
 
 import json
+import math
 from collections import Counter
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -9,13 +11,15 @@ import numpy as np
 from pydantic import StrictInt, TypeAdapter, ValidationError
 
 from fedforget.protocol.api.requests import RecordId
-from fedforget.protocol.scope import Selection, hash_record_id
+from fedforget.protocol.marks import RecordIndex
+from fedforget.protocol.scope import Selection
 from fedforget.protocol.spec import ModelSpec, listed
 from fedforget_server.core.storage import tensor_files
 from fedforget_server.core.storage.hashed import Hashed
 from fedforget_server.core.storage.tensor_files import Array, TensorFile
 
 IDS: TypeAdapter[list[str | int]] = TypeAdapter(list[RecordId | StrictInt])
+ROW_NUMBERS = "ids_were_row_numbers"  # in the metadata of a file that a purge took rows from
 
 
 class RecordsFile(TensorFile):
@@ -61,14 +65,38 @@ class RecordsFile(TensorFile):
         if repeated := [name for name, count in Counter(self.ids).items() if count > 1]:
             raise self.refusal(f"these ids name more than one record: {listed(repeated)}")
 
-    def selected(self, selection: Selection, id_key: str) -> Array:
+    @property
+    def had_row_numbers(self) -> bool:
+        return ROW_NUMBERS in self.metadata
+
+    def index(self, id_key: str) -> RecordIndex:
+        return RecordIndex(id_key, self.ids, self.batches, were_row_numbers=self.had_row_numbers)
+
+    def batches(self, name: str = "inputs") -> Iterator[Array]:
+        """Whole records, a few at a time."""
+        shape = self.shapes[name][1:]
+        size, left = math.prod(shape), np.empty(0, self.dtype(name))
+        for chunk in self.chunks(name):
+            values = np.concatenate([left, chunk])
+            whole = len(values) - len(values) % size
+            left = values[whole:]
+            yield values[:whole].reshape(-1, *shape)
+
+    def selected(self, selection: Selection, index: RecordIndex) -> Array:
         chosen = np.isin(self.read("labels"), list(selection.classes)) | selection.everything
-        if selection.records:
-            chosen |= np.array([hash_record_id(id_key, i) in selection.records for i in self.ids])
+        chosen[index.rows(selection.marks)] = True
         return chosen
 
-    def write_rows(self, rows: Array, path: Path) -> Hashed:
-        """Each record keeps its id, even one that was a row number."""
+    def write_rows(self, rows: Array, path: Path, index: RecordIndex) -> Hashed:
+        """In flat memory. Each record keeps its id, even one that was a row number."""
+
+        def chunks(name: str) -> Iterator[Array]:
+            start = 0
+            for batch in self.batches(name):
+                yield batch[rows[start : start + len(batch)]].reshape(-1)
+                start += len(batch)
+
         ids = [name for name, kept in zip(self.ids, rows, strict=True) if kept]
-        arrays = {name: self.read(name)[rows] for name in self.shapes}
-        return tensor_files.write(arrays, path, {"ids": json.dumps(ids)})
+        metadata = {"ids": json.dumps(ids)} | ({ROW_NUMBERS: ""} if index.has_row_numbers else {})
+        layout = {n: (self.dtype(n), (len(ids), *shape[1:])) for n, shape in self.shapes.items()}
+        return tensor_files.write_chunks(layout, chunks, path, metadata)

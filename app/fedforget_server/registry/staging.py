@@ -6,13 +6,14 @@ from typing import Literal
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from fedforget_server import log
 from fedforget_server.core.backend import Backend
 from fedforget_server.core.problems import ConflictError
 from fedforget_server.core.storage.blobs import Blob, discard, keep
+from fedforget_server.core.storage.tensor_files import TensorFile
 from fedforget_server.core.storage.transfers import Upload
 from fedforget_server.core.storage.weights import WeightsFile
-from fedforget_server.erasures import standing
-from fedforget_server.registry import checkpoints, history
+from fedforget_server.registry import base_check, checkpoints, exclusions, history
 from fedforget_server.registry.models import get_model
 from fedforget_server.registry.tables.checkpoints import Checkpoint
 from fedforget_server.registry.tables.models import Model
@@ -52,7 +53,7 @@ class Slot:
         """The base, if a round with these clients may be built on it now."""
         model = get_model(db, self.model.name)
         base = checkpoints.get_checkpoint(db, self.base_id, model.name)
-        standing.check_training_allowed(db, model, clients)
+        exclusions.check_training_allowed(db, model.name, clients)
         if base.id != model.head_checkpoint_id:
             raise ConflictError(
                 "stale-base",
@@ -76,14 +77,19 @@ def stage(
     examples: float,
     upload: Upload | None,
     kind: UpdateKind = "weights",
+    trusted_by: str | None = None,
 ) -> Update:
-    """Keep a client's update, or the round's `RESULT`. No upload: the client is left out."""
+    """Keep a client's update, or the round's `RESULT`. No upload: the client is left out.
+
+    `trusted_by` is a caller who vouches that it was trained from its base. The log says so.
+    """
     sha256 = upload.sha256 if upload else None
     with backend.read() as db:
         if repeated := _repeated(db, slot, client, examples, sha256):
             return repeated
         base = slot.check_open(db, [client] if upload else [])
-    blob = _store(slot, client, upload, kind, base) if upload else None
+        ways_back = [] if trusted_by else get_model(db, slot.model.name).ways_back
+    blob = _store(slot, client, upload, kind, base, ways_back) if upload else None
     with backend.write() as db:
         if repeated := _repeated(db, slot, client, examples, sha256):
             return repeated
@@ -94,6 +100,10 @@ def stage(
         update.base_id, update.examples, update.sha256 = base.id, examples, sha256
         update.blob = keep(db, blob) if blob else None
         db.add(update)
+        if trusted_by:
+            log.record(
+                db, trusted_by, "round.base-trusted", model=slot.model.name, number=slot.number
+            )
     if replaced:
         backend.blobs.sweep([replaced.key])
     return update
@@ -111,16 +121,30 @@ def _repeated(
     return known
 
 
-def _store(slot: Slot, client: str, upload: Upload, kind: UpdateKind, base: Checkpoint) -> Blob:
-    manifest = slot.model.spec.manifest
+def _store(
+    slot: Slot,
+    client: str,
+    upload: Upload,
+    kind: UpdateKind,
+    base: Checkpoint,
+    ways_back: list[base_check.WayBack],
+) -> Blob:
+    manifest, space = slot.model.spec.manifest, upload.space
+    subject = f"Round {slot.number}, " + (f'client "{client}"' if client else "result")
     if client == RESULT:
-        return checkpoints.stage_weights(upload, manifest, f"Round {slot.number}, result")
-    file = WeightsFile(upload.path, manifest, f'Round {slot.number}, client "{client}"')
-    space = upload.space
+        result = checkpoints.as_registered(upload, manifest, subject)
+        if ways_back:
+            with space.open(checkpoints.file_of(base)) as path:
+                base_check.check(ways_back, subject, TensorFile(result.path), TensorFile(path))
+        return space.stage(result)
+    file = WeightsFile(upload.path, manifest, subject)
     if kind == "delta":
-        return space.stage(file.write_delta(None, space.new_file()))
-    with space.open(checkpoints.file_of(base)) as path:
-        return space.stage(file.write_delta(WeightsFile(path, manifest), space.new_file()))
+        delta = file.write_delta(None, space.new_file())
+    else:
+        with space.open(checkpoints.file_of(base)) as path:
+            delta = file.write_delta(WeightsFile(path, manifest), space.new_file())
+    base_check.check(ways_back, subject, TensorFile(delta.path), None)
+    return space.stage(delta)
 
 
 def abandon(db: Session, updates: list[Update]) -> None:

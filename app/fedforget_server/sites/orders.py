@@ -1,18 +1,22 @@
 """The coordinator's side of a remote site: who has one, and the work that waits for it."""
 
+from dataclasses import replace
 from datetime import timedelta
 
+from pydantic import TypeAdapter
 from sqlalchemy import select
 from sqlalchemy.orm import Session, undefer
 
+from fedforget.protocol.orders import Order, TrainingOrder
 from fedforget_server.access.tokens import live_tokens
 from fedforget_server.core.backend import Backend
 from fedforget_server.core.database import now
 from fedforget_server.core.problems import NotFoundError
 from fedforget_server.core.storage.blobs import discard
-from fedforget_server.registry import clients
+from fedforget_server.registry import clients, exclusions
 from fedforget_server.sites.tables import SiteWork
 
+ORDER: TypeAdapter[Order] = TypeAdapter(Order)
 SEEN_PRECISION = timedelta(seconds=1)
 
 
@@ -54,3 +58,13 @@ def remove(db: Session, work: SiteWork) -> None:
 def withdraw_work(db: Session, job_id: str) -> None:
     for work in db.scalars(select(SiteWork).filter_by(job_id=job_id)):
         remove(db, work)
+
+
+def as_of_now(db: Session, work: SiteWork) -> Order:
+    """An order that waited for its agent also leaves out what was excluded meanwhile."""
+    order = ORDER.validate_python(work.order)
+    if not isinstance(order, TrainingOrder):
+        return order
+    in_force = exclusions.in_force(db, work.model_name, work.client)
+    newer = exclusions.combined(row for row in in_force if row.since > work.created_at)
+    return replace(order, exclude=order.exclude | newer.at(work.client))

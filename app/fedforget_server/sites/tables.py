@@ -1,9 +1,10 @@
+from datetime import datetime
 from typing import Any
 
 from sqlalchemy import ForeignKey, Index
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
-from fedforget_server.core.database import Table, new_id
+from fedforget_server.core.database import Table, new_id, now
 from fedforget_server.core.storage.blobs import Blob
 
 
@@ -20,6 +21,7 @@ class SiteWork(Table):
     client: Mapped[str]
     order: Mapped[dict[str, Any]] = mapped_column(deferred=True)
     inputs: Mapped[dict[str, Any]]  # the key of each blob, by name
+    created_at: Mapped[datetime] = mapped_column(default=now)
     answered: Mapped[bool] = mapped_column(default=False)
     reply: Mapped[dict[str, Any] | None]
     tensors_key: Mapped[str | None] = mapped_column(ForeignKey("blobs.key"), index=True)

@@ -55,6 +55,27 @@ def readmit(model: str, client: str, reason: Annotated[str, typer.Option()]) -> 
 
 
 @commands.command()
+def declare(
+    model: str,
+    clean_start: Annotated[
+        bool | None,
+        typer.Option(
+            "--clean-start/--no-clean-start", help="Whether its first weights saw no client."
+        ),
+    ] = None,
+    data_free: Annotated[
+        list[str] | None,
+        typer.Option(help="Fixed tensors, such as 'positions.*'. Replaces the list."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say what owes nothing to any client's data, or take that back."""
+    handle = connect().model(model)
+    handle.declare(clean_start=clean_start, data_free=data_free)
+    show(handle.info, as_json, hide=("spec",))
+
+
+@commands.command()
 def retention(
     model: str, keep_deltas: Annotated[bool, typer.Option("--keep-deltas/--drop-deltas")]
 ) -> None:

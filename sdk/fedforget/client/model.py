@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -72,21 +72,26 @@ class Model:
         run: str | None = None,
         lr: float | None = None,
         deltas: bool = False,
+        trust_base: bool = False,
     ) -> RoundOut:
         """Record a round, all or nothing. It is safe to call again with the same arguments.
 
         `updates` holds each client's trained weights (with `deltas`, its change to the weights)
         and its number of examples. `result` defaults to their weighted average.
+
+        Weights that look trained from those which a promotion replaced are refused, unless
+        `trust_base` vouches for them.
         """
         slot = {"base": base or self.head, "run": run or self.run}
         taking_part = {str(name): update for name, update in updates.items() if update[1] != 0}
         path, kind = self._path("rounds", number), "delta" if deltas else "weights"
+        staging = {**slot, "trust_base": trust_base or None}
 
         def upload(name: str) -> None:
             weights, examples = taking_part[name]
             content, where = self._encode(weights, are_deltas=deltas), path_of("updates", name)
             self._transport.upload(
-                "PUT", path + where, content, examples=float(examples), kind=kind, **slot
+                "PUT", path + where, content, examples=float(examples), kind=kind, **staging
             )
 
         try:
@@ -97,7 +102,7 @@ class Model:
                 for done, _ in enumerate(pool.map(upload, taking_part), 1):
                     show(done)
             if result is not None:
-                self._transport.upload("PUT", f"{path}/result", self._encode(result), **slot)
+                self._transport.upload("PUT", f"{path}/result", self._encode(result), **staging)
             body = {**slot, "clients": list(taking_part), "lr": lr}
             recorded = RoundOut.model_validate(self._transport.call("PUT", path, body))
         except UnreachableError:
@@ -179,6 +184,19 @@ class Model:
     def readmit(self, client: str, reason: str) -> None:
         """Let a forgotten client train again."""
         self._transport.call("POST", self._path("clients", client, "readmit"), {"reason": reason})
+
+    def declare(
+        self, *, clean_start: bool | None = None, data_free: Sequence[str] | None = None
+    ) -> None:
+        """Say what owes nothing to any client's data, or take that back. Reports list it.
+
+        `data_free` are patterns, such as `"positions.*"`, of tensors that no training changes.
+        """
+        patterns = [data_free] if isinstance(data_free, str) else data_free and list(data_free)
+        body = {"clean_start": clean_start, "data_free": patterns}
+        self.info = ModelOut.model_validate(
+            self._transport.call("PUT", self._path("declarations"), body)
+        )
 
     def set_retention(self, *, keep_deltas: bool) -> None:
         changed = self._transport.call("PUT", self._path("retention"), {"keep_deltas": keep_deltas})

@@ -41,11 +41,12 @@ class Service:
         head: str | None = None,
         clean_start: bool = False,
         input_dtype: str = "float32",
+        data_free: Sequence[str] = (),
     ) -> Model:
         """Register `net`, with its present weights as the first checkpoint.
 
         Say `clean_start=True` only if those weights never saw a client's data: retraining will
-        then start from them.
+        then start from them. `data_free` says the same of some fixed tensors, as `Model.declare`.
         """
         from fedforget.client import tensors
 
@@ -58,6 +59,7 @@ class Service:
             "training": dict(training or {}),
             "classes": [str(label) for label in (range(outputs) if classes is None else classes)],
             "clean_start": clean_start,
+            "data_free": [data_free] if isinstance(data_free, str) else list(data_free),
         }
         self.transport.call("POST", "/models", body)
         self.transport.upload("POST", path_of("models", name, "checkpoints"), weights)

@@ -6,6 +6,9 @@ from typing import Literal
 from fedforget.protocol.fields import Strict
 
 Verdict = Literal["passed", "failed", "inconclusive"]
+SubjectKind = Literal["client", "class", "probe", "start"]
+MeasuredOn = Literal["hold-out", "retained records"]
+ClassMeasure = Literal["recall", "ranking"]
 Outcome = Literal["cleared", "remains", "unclear", "no-signal", "reported"]
 
 
@@ -34,10 +37,10 @@ class Rule:
 
 @dataclass(frozen=True)
 class Check:
-    """One test of one subject: a client's records, a class, or a probe set."""
+    """One test of one subject: a client's records, a class, a probe set or the declared start."""
 
     test: str
-    subject_kind: Literal["client", "class", "probe"]
+    subject_kind: SubjectKind
     subject: str
     scores: ByModel
     outcome: Outcome
@@ -46,11 +49,37 @@ class Check:
 
 
 @dataclass(frozen=True)
-class Utility:
-    measured_on: Literal["hold-out", "retained records"]
+class ClassLoss:
+    """A class that is really worse: the interval allows for the number of classes judged."""
+
+    label: str
+    measure: ClassMeasure
     drop: Estimate
     tolerance: float
-    outcome: Literal["kept", "damaged", "unclear"]
+
+
+@dataclass(frozen=True)
+class Utility:
+    measured_on: MeasuredOn
+    drop: Estimate
+    tolerance: float
+    # "explained": more was lost than the tolerance, and is shown to be what the data was worth.
+    outcome: Literal["kept", "explained", "damaged", "unclear"]
+    class_losses: list[ClassLoss] = field(default_factory=list)
+    too_small_to_judge: list[str] = field(default_factory=list)
+    without_records: list[str] = field(default_factory=list)  # classes of which nothing stays
+    control_drop: Estimate | None = None  # of the same training with the data, if that was run
+
+
+@dataclass(frozen=True)
+class Assumption:
+    """Something that the verdict rests on, and that the service could not see for itself."""
+
+    name: str
+    statement: str
+    # "trusted": no test exists. "untested": one does, and could not be run.
+    status: Literal["tested", "trusted", "untested", "in-doubt"] = "trusted"
+    note: str = ""
 
 
 @dataclass(frozen=True)
@@ -79,8 +108,10 @@ class Cost:
 @dataclass(frozen=True)
 class Findings:
     verdict: Verdict
+    exact: bool
     reasons: list[str]
     utility: Utility | None
     checks: list[Check]
     accuracy: Accuracy
     not_run: list[NotRun]
+    assumptions: list[Assumption]

@@ -19,10 +19,21 @@ FEWEST_IN_GRADIENT = 64  # or all that it holds: a gradient of few records can g
 
 
 @dataclass(frozen=True, kw_only=True)
+class Bind(Strict):
+    """Give the marks of the records with these `names`, by which they can be found again."""
+
+    op: Literal["bind"] = "bind"
+    names: frozenset[str]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Count(Strict):
+    """Count the records, and say which of the fingerprints in `look_for` are to be forgotten."""
+
     op: Literal["count"] = "count"
     exclude: Selection
     forget: Selection
+    look_for: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +76,7 @@ class Ascend(Strict):
     op: Literal["ascend"] = "ascend"
     exclude: Selection
     forget: Selection
+    spare: Selection  # already out of `model`, so not to be touched even if in `forget`
     seed: int
     generator_norm: GeneratorNorm
     project: bool
@@ -76,11 +88,15 @@ class Ascend(Strict):
 
 @dataclass(frozen=True, kw_only=True)
 class ScoreRetained(Strict):
-    """The accuracy of each model sent, on up to `most` retained records."""
+    """The accuracy of each model sent, on up to `most` retained records.
+
+    With `most_of_a_class`, also each class's recall, under the class's index.
+    """
 
     op: Literal["score-retained"] = "score-retained"
     exclude: Selection
     most: int
+    most_of_a_class: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,14 +108,24 @@ class ScoreForgotten(Strict):
     most: int
 
 
-Order = Count | Train | Gradient | TrainHead | Ascend | ScoreRetained | ScoreForgotten
+TrainingOrder = Train | Gradient | TrainHead | Ascend
+Order = Bind | Count | TrainingOrder | ScoreRetained | ScoreForgotten
+
+
+@dataclass(frozen=True)
+class Binding(Strict):
+    marks: dict[str, list[str]]  # by name, for the records that are there
+    has_row_numbers: bool
+    first_rows: str | None
 
 
 @dataclass(frozen=True)
 class Census(Strict):
     retained_by_class: list[int]
     forgotten_by_class: list[int]
-    unknown_records: list[str]
+    unknown_marks: list[str]
+    copies: list[str]  # of the fingerprints that were looked for
+    first_rows: str | None  # one hash of the first records
     # By channel, over retained records. Empty where those are few.
     input_mean: list[float]
     input_deviation: list[float]
@@ -110,6 +136,7 @@ class Summary(Strict):
     flops: int = 0
     examples: int = 0
     steps: int = 0
+    binding: Binding | None = None
     census: Census | None = None
     scores: dict[str, ByModel] = field(default_factory=dict)
     curves: dict[str, Curve] = field(default_factory=dict)

@@ -8,6 +8,8 @@ from fedforget.protocol.fields import Strict, setting
 
 Method = Literal["auto", "conda", "fedcare", "retrain", "external"]
 
+TOLERANCE = 0.02
+
 # Costs that the preflight quotes.
 AUTO_USUAL_SHARE = 0.08
 ASSUMED_ROUNDS = 50  # the length of a training that was not recorded
@@ -25,6 +27,9 @@ class Common(Strict):
         300.0, "Seconds of silence after which a remote site is left out.", gt=0, le=2_592_000
     )
     quorum: float = setting(0.5, "The share of remaining clients that must take part.", gt=0, le=1)
+    tolerance: float = setting(
+        TOLERANCE, "The loss of accuracy that may still pass: 0.02 is two points.", gt=0, le=0.5
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,8 @@
 """What a model is: its code, its tensors and how it is trained."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Literal
 
 from fedforget.protocol.fields import Strict, setting
@@ -83,3 +84,8 @@ def listed(names: Sequence[object], most: int = 10) -> str:
     """Names for a message, cut short when there are many."""
     shown = ", ".join(f'"{name}"' for name in names[:most])
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
+
+
+def undeclared(names: Iterable[str], data_free: Sequence[str]) -> list[str]:
+    """Those of these tensors that no pattern of a `data_free` declaration covers."""
+    return sorted(n for n in names if not any(fnmatchcase(n, pattern) for pattern in data_free))

@@ -44,16 +44,17 @@ class Job(Table):
     verdict: Mapped[Verdict | None] = mapped_column(String)
     summary: Mapped[str | None]
     report: Mapped[dict[str, Any] | None] = mapped_column(deferred=True)
-    # Sites that said they hold none of the data. A purge leaves their history alone.
-    uninvolved: Mapped[list[str]] = mapped_column(default=list)
+    audited: Mapped[list[str]] = mapped_column(default=list)  # the requests that its verdict is on
+    unmatched: Mapped[list[str]] = mapped_column(default=list)  # names that its site did not know
+    # Fingerprints of records to forget that were also in the hold-out or a probe.
+    copies: Mapped[list[str]] = mapped_column(default=list, deferred=True)
     seconds_per_example: Mapped[float | None]
 
 
 class Artifact(Table):
     """Tensors that a job keeps for later: a generator, a reference model, a point to resume from.
 
-    `checkpoint_id` is the checkpoint whose data it may have seen. With `job_id`, it goes when that
-    job ends.
+    With `job_id`, it goes when that job ends.
     """
 
     __tablename__ = "artifacts"
@@ -61,7 +62,7 @@ class Artifact(Table):
     model_name: Mapped[str] = mapped_column(ForeignKey("models.name"), primary_key=True)
     name: Mapped[str] = mapped_column(primary_key=True)
     kind: Mapped[str]
-    checkpoint_id: Mapped[str] = mapped_column(ForeignKey("checkpoints.id"))
+    step: Mapped[dict[str, Any]]  # a `provenance.Step`
     job_id: Mapped[str | None] = mapped_column(ForeignKey("jobs.id"), index=True)
     blob_key: Mapped[str] = mapped_column(ForeignKey("blobs.key"), index=True)
 

@@ -8,20 +8,9 @@ from fedforget.protocol.api.requests import Granularity, Ground
 from fedforget.protocol.parameters import Method
 from fedforget.protocol.scope import Scope
 from fedforget_server.core.database import Table, now
+from fedforget_server.core.storage.blobs import Blob
 from fedforget_server.erasures.tables.jobs import Job
-
-
-class RequestSecrets(Table):
-    """What a purge erases of a request: its record ids, its free text, and the salt."""
-
-    __tablename__ = "request_secrets"
-
-    request_id: Mapped[str] = mapped_column(ForeignKey("unlearn_requests.id"), primary_key=True)
-    salt: Mapped[str]
-    scope: Mapped[dict[str, Any]] = mapped_column(deferred=True)
-    reason: Mapped[str | None]
-    extension_reason: Mapped[str | None]
-    unmatched_ids: Mapped[list[str] | None]  # as a remote site reported them
+from fedforget_server.registry.tables.exclusions import Exclusion
 
 
 class UnlearnRequest(Table):
@@ -35,12 +24,15 @@ class UnlearnRequest(Table):
 
     granularity: Mapped[Granularity] = mapped_column(String)
     clients: Mapped[list[str]]
-    record_hashes: Mapped[list[str]] = mapped_column(deferred=True)
     record_count: Mapped[int]
     classes: Mapped[list[int]]
     scope_digest: Mapped[str]  # the same for the same data, and never shown
     scope_commitment: Mapped[str]
-    readmitted: Mapped[list[str]] = mapped_column(default=list)
+
+    # Notes, which a purge destroys: the scope in the user's words, and two reasons.
+    scope_key: Mapped[str | None] = mapped_column(ForeignKey("blobs.key"), index=True)
+    reason_key: Mapped[str | None] = mapped_column(ForeignKey("blobs.key"), index=True)
+    extension_key: Mapped[str | None] = mapped_column(ForeignKey("blobs.key"), index=True)
 
     method: Mapped[Method] = mapped_column(String)
     parameters: Mapped[dict[str, Any]]
@@ -57,6 +49,11 @@ class UnlearnRequest(Table):
     cancelled: Mapped[bool] = mapped_column(default=False)
     promoted_at: Mapped[datetime | None]
     promoted_checkpoint_id: Mapped[str | None] = mapped_column(ForeignKey("checkpoints.id"))
+    # Its own report, if another request's job carried it out.
+    report: Mapped[dict[str, Any] | None] = mapped_column(deferred=True)
+    # What later heads are searched for, since its promotion: see `relearning`.
+    signs: Mapped[list[dict[str, Any]] | None] = mapped_column(deferred=True)
+    relearned_at: Mapped[datetime | None]
     purge_record: Mapped[dict[str, Any] | None]  # set when the purge begins
     purged_at: Mapped[datetime | None]
     receipt: Mapped[dict[str, Any] | None] = mapped_column(deferred=True)
@@ -64,19 +61,14 @@ class UnlearnRequest(Table):
     job: Mapped[Job] = relationship(
         primaryjoin="foreign(UnlearnRequest.job_id) == Job.id", lazy="joined", viewonly=True
     )
-    secrets: Mapped[RequestSecrets | None] = relationship(
-        lazy="joined", cascade="all, delete-orphan"
+    exclusions: Mapped[list[Exclusion]] = relationship(
+        primaryjoin="UnlearnRequest.id == foreign(Exclusion.request_id)", order_by=Exclusion.id
     )
-
-    @property
-    def holds_training(self) -> bool:
-        return self.hold_training and self.promoted_at is None
+    scope_note: Mapped[Blob | None] = relationship(foreign_keys=scope_key)
+    reason_note: Mapped[Blob | None] = relationship(foreign_keys=reason_key)
+    extension_note: Mapped[Blob | None] = relationship(foreign_keys=extension_key)
 
     @property
     def scope(self) -> Scope:
         """What has to stay out of the model."""
-        if self.granularity == "client":
-            return Scope(clients=frozenset(self.clients) - frozenset(self.readmitted))
-        if self.granularity == "instance":
-            return Scope(records={self.clients[0]: frozenset(self.record_hashes)})
-        return Scope(classes=frozenset(self.classes))
+        return Scope.union(row.scope for row in self.exclusions if row.lifted != "readmitted")

@@ -1,4 +1,5 @@
 from datetime import datetime
+from typing import Any
 
 from sqlalchemy import BigInteger, ForeignKey, String
 from sqlalchemy.orm import Mapped, mapped_column, relationship
@@ -21,8 +22,8 @@ class Checkpoint(Table):
     blob_key: Mapped[str | None] = mapped_column(ForeignKey("blobs.key"), index=True)
     sha256: Mapped[str]
     size: Mapped[int] = mapped_column(BigInteger)
-    # What its lineage holds, so that no rule has to walk it.
-    forgets: Mapped[list[str]] = mapped_column(default=list)
+    step: Mapped[dict[str, Any]] = mapped_column(deferred=True)  # a `provenance.Step`
+    forgets: Mapped[list[str]] = mapped_column(default=list)  # to show; no rule rests on it
     last_round: Mapped[int] = mapped_column(default=0)
     stretch_id: Mapped[int | None] = mapped_column(ForeignKey("stretches.id"))
     # Its logits on a fixed input, from code known to be right. Workers check theirs against it.

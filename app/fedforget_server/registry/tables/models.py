@@ -22,11 +22,15 @@ class Model(Table):
     stored_spec: Mapped[dict[str, Any]]
     classes: Mapped[list[str]]
     clean_start: Mapped[bool]
+    data_free: Mapped[list[str]] = mapped_column(default=list)
     keep_deltas: Mapped[bool] = mapped_column(default=True)
     id_key: Mapped[str] = mapped_column(default=lambda: secrets.token_hex(32))
     head_checkpoint_id: Mapped[str | None]
     fingerprint: Mapped[Logits | None]  # passes to the initial weights when they arrive
     created_at: Mapped[datetime] = mapped_column(default=now)
+    # The way back from each of the latest promotions: see `base_check`.
+    ways_back: Mapped[list[dict[str, Any]]] = mapped_column(default=list, deferred=True)
+    watched_checkpoint_id: Mapped[str | None]  # the last head that was searched for relearning
 
     @cached_property
     def spec(self) -> ModelSpec:
@@ -44,4 +48,7 @@ class Client(Table):
     rounds: Mapped[int] = mapped_column(default=0)
     examples: Mapped[float] = mapped_column(default=0)
     agent_seen_at: Mapped[datetime | None]
-    acknowledged_exclusions: Mapped[str | None]
+    acknowledged: Mapped[list[int]] = mapped_column(default=list)  # ids of exclusions
+    # One hash of the first records of its agent's file: as it is now, and as it was trained on.
+    first_rows: Mapped[str | None]
+    trained_first_rows: Mapped[str | None]

@@ -6,14 +6,13 @@ from torch import Tensor
 
 from fedforget.ml.audit import classes, rules
 from fedforget.ml.audit.rules import Subject
-from fedforget.ml.federation import utility
 from fedforget.ml.federation.context import JobContext
 from fedforget.ml.federation.rounds import MOST_SCORED, over_all
 from fedforget.ml.measures import membership, statistics
 from fedforget.ml.models.records import Records, seeded
 from fedforget.ml.models.weights import Weights
 from fedforget.protocol import orders
-from fedforget.protocol.findings import Accuracy, ByModel, Check, Utility
+from fedforget.protocol.findings import Accuracy, ByModel, Check
 from fedforget.protocol.orders import FEWEST_SCORED
 from fedforget.protocol.scope import Selection
 
@@ -56,7 +55,7 @@ class Evidence:
         def named(client: str) -> orders.Order:
             own = forget.at(client)
             return orders.ScoreForgotten(
-                forget=Selection(own.everything, own.records), most=MOST_SCORED
+                forget=Selection(own.everything, own.marks), most=MOST_SCORED
             )
 
         replies = dict(self.federation.ask(forget.named_clients, named, inputs))
@@ -136,17 +135,3 @@ class Evidence:
         return Accuracy(
             test, over_all(retained), over_all(forgotten), by_class, retained, forgotten
         )
-
-    def utility(self, accuracy: Accuracy) -> Utility | None:
-        if self.holdout:
-            labels = self.holdout.labels
-            before, after = (statistics.is_right(self.logits[name], labels) for name in self.pair)
-            weights = utility.class_weights(self.federation)[labels]
-            if weights.any():
-                return rules.judge_utility(
-                    "hold-out", utility.weighted_drop(before, after, weights)
-                )
-        if accuracy.retained:
-            drop = utility.unpaired_drop(accuracy.retained["original"], accuracy.retained["result"])
-            return rules.judge_utility("retained records", drop)
-        return None

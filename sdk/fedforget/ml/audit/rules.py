@@ -1,11 +1,9 @@
-"""From scores to a verdict. docs/audit.md states these rules in words."""
+"""From scores to what each test found. docs/audit.md states these rules in words."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Literal
 
-from fedforget.ml.federation.utility import TOLERANCE
-from fedforget.protocol.findings import ByModel, Check, Estimate, Outcome, Rule, Utility, Verdict
+from fedforget.protocol.findings import ByModel, Check, Estimate, Outcome, Rule, SubjectKind
 
 MEMBERSHIP_RULES = {
     # Fewer than 18 records cannot clear it: so few can all be flipped with the trigger still live.
@@ -22,8 +20,6 @@ PROBE_SLACK = 0.10
 
 # Only these can clear a subject. The others can only stand in the way.
 PROOFS = {*MEMBERSHIP_RULES, "class-output"}
-
-SubjectKind = Literal["client", "class", "probe"]
 
 
 @dataclass(frozen=True)
@@ -100,77 +96,9 @@ def probe_rule(scores: ByModel, num_classes: int) -> Rule:
     return Rule(threshold, threshold, threshold)
 
 
-def judge_utility(measured_on: Literal["hold-out", "retained records"], drop: Estimate) -> Utility:
-    if drop.low > TOLERANCE:
-        return Utility(measured_on, drop, TOLERANCE, "damaged")
-    is_kept = drop.value <= TOLERANCE and drop.high <= 2 * TOLERANCE
-    return Utility(measured_on, drop, TOLERANCE, "kept" if is_kept else "unclear")
-
-
-def decide(
-    checks: Sequence[Check],
-    subjects: Mapping[Subject, str | None],
-    utility: Utility | None,
-    *,
-    exact: bool,
-) -> tuple[Verdict, list[str]]:
-    """`subjects` are all that must be cleared, each with the reason if it could not be tested."""
-    faults = [] if exact else [_remains(check) for check in checks if check.outcome == "remains"]
-    if utility and utility.outcome == "damaged":
-        faults.append(f"The model is damaged: accuracy fell by {_points(utility.drop.value)}.")
-    if faults:
-        return "failed", list(dict.fromkeys(faults))
-    doubts = [] if exact else _doubts(checks, subjects)
-    if utility is None:
-        doubts.append("There is no data to measure accuracy on. Upload a hold-out.")
-    elif utility.outcome == "unclear":
-        doubts.append(
-            f"Accuracy changed by {_points(-utility.drop.value)}, and may have fallen by more than "
-            f"the {_points(TOLERANCE)} allowed. A larger hold-out would settle it."
-        )
-    if doubts:
-        return "inconclusive", list(dict.fromkeys(doubts))
-    if not exact:
-        return "passed", [
-            "Tests that find the data in the original do not find it in the result, before or "
-            "after more training, and accuracy is kept."
-        ]
-    reasons = ["The model was trained anew without the data, and accuracy is kept."]
-    if any(check.outcome == "remains" for check in checks):
-        reasons.append("A test still responds, so data that remains may teach the same thing.")
-    return "passed", reasons
-
-
-def _doubts(checks: Sequence[Check], subjects: Mapping[Subject, str | None]) -> list[str]:
-    doubts = [
-        f"A test ({check.test}) neither finds the data in the result nor rules it out. "
-        "More records to test or to compare with, or retraining, would settle it."
-        for check in checks
-        if check.outcome == "unclear" and subjects.get(_subject(check)) is None
-    ]
-    speaking = {_subject(c) for c in checks if c.test in PROOFS and c.outcome != "no-signal"}
-    for subject, untested in subjects.items():
-        if untested:
-            doubts.append(untested)
-        elif subject not in speaking:
-            doubts.append(
-                f"No test finds the data of a {subject.kind} in the original, so silence on the "
-                "result is no evidence. Retraining would settle it."
-            )
-    return doubts
-
-
-def _subject(check: Check) -> Subject:
-    return Subject(check.subject_kind, check.subject)
-
-
-def _remains(check: Check) -> str:
-    if check.rule is None:
-        return "The result is so much worse on these records than on others that it reveals them."
-    is_there_now = check.scores["result"].low > check.rule.found_above
-    when = "in the result" if is_there_now else "again after a little ordinary training"
-    return f"Influence remains: a test ({check.test}) finds it {when}."
-
-
-def _points(fraction: float) -> str:
-    return f"{100 * fraction:.1f} points"
+def of_the_start(check: Check) -> Check:
+    """A test that was run with the declared start in the original's place."""
+    assert check.rule
+    score = check.scores["original"]
+    outcome: Outcome = "remains" if score.low > check.rule.found_above else "no-signal"
+    return Check(check.test, "start", check.subject, {"start": score}, outcome, check.rule)

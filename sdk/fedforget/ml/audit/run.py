@@ -1,21 +1,24 @@
 """One audit, from the models that it trains to its findings."""
 
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 
-from fedforget.ml.audit import rules
+from fedforget.ml.audit import assumptions, rules, verdict
 from fedforget.ml.audit.evidence import Evidence
-from fedforget.ml.audit.short_rounds import train_in_short_rounds
+from fedforget.ml.audit.quality import Yardstick
+from fedforget.ml.audit.reference import train_reference
 from fedforget.ml.federation.context import JobContext
+from fedforget.ml.federation.ledger import Ledger
+from fedforget.ml.federation.replies import DivergedError
 from fedforget.ml.federation.rounds import QuorumError
 from fedforget.ml.models.network import derive_seed
 from fedforget.ml.models.records import Records
-from fedforget.ml.models.weights import Weights, is_finite
-from fedforget.protocol.findings import Findings, NotRun
+from fedforget.ml.models.weights import Weights
+from fedforget.protocol.assumptions import CLEAN_START, MODEL_CODE
+from fedforget.protocol.findings import Assumption, Check, Findings, NotRun
 from fedforget.protocol.orders import FEWEST_SCORED
+from fedforget.protocol.parameters import TOLERANCE
+from fedforget.protocol.provenance import exposure
 
-# With scoring, these come to less than six rounds.
-REFERENCE_ROUNDS = 2.75
 RELAPSE_ROUNDS = 2
 LEAST_HOLDOUT, MOST_HOLDOUT, HOLDOUT_PER_CLASS = 500, 7000, 100
 MOST_LOGITS = 20_000_000  # for each model: calibration holds a few tables of this size
@@ -29,11 +32,63 @@ NEVER_RUN = [
 
 
 def audit(
-    job: JobContext, result: Weights, probes: Mapping[str, Records], *, exact: bool
+    job: JobContext,
+    result: Weights,
+    probes: Mapping[str, Records],
+    ledger: Ledger | None = None,
+    *,
+    given: Sequence[Assumption] = (),
+    tolerance: float = TOLERANCE,
+    control: Callable[[], Weights | None] | None = None,
+    classes: Sequence[str] = (),
 ) -> Findings:
-    """`exact` says that the result was trained anew, which is evidence in itself."""
-    models = {"original": job.original, "result": result}
+    """`ledger` is what went into the result. Without one, that may have been anything.
+
+    `given` are the assumptions that only the caller knows of. For `control`, see `Yardstick`.
+    """
+    ledger, federation = ledger or Ledger({"upload"}), job.federation
+    provenance = ledger.provenance(job.start.provenance if job.start else ())
+    exact = exposure(provenance, federation.forget) == "never"
     holdout = _enough_of_the_holdout(job)
+    with federation.aside():
+        evidence = _gather(job, result, holdout, probes, exact)
+        accuracy, models = evidence.accuracy(), evidence.models
+        yardstick = Yardstick(federation, job.original, holdout, tolerance)
+        kept = yardstick.judge(result, evidence.logits, control if exact else None)
+        assumed, of_the_start = _assumptions(job, ledger, holdout, probes, exact)
+    assumed = list(dict.fromkeys([*assumed, *given]))
+    outcome, reasons = verdict.decide(
+        evidence.checks,
+        evidence.subjects,
+        kept,
+        assumed,
+        exact=exact,
+        absent=len(federation.unreachable),
+        classes=classes,
+    )
+    not_run = [
+        NotRun("membership and class tests, in full", why)
+        for why in dict.fromkeys(filter(None, evidence.subjects.values()))
+    ]
+    if "relapsed" not in models:
+        why = "Weights that never saw the data have nothing to regain."
+        not_run.append(NotRun("relapse", why if exact else "There was no test to repeat after it."))
+    if not probes:
+        not_run.append(NotRun("backdoor probes", "None was uploaded."))
+    if kept and kept.measured_on != "hold-out":
+        not_run.append(NotRun("how well each class is ranked", "There is no hold-out."))
+    checks = evidence.checks + of_the_start
+    return Findings(outcome, exact, reasons, kept, checks, accuracy, not_run + NEVER_RUN, assumed)
+
+
+def _gather(
+    job: JobContext,
+    result: Weights,
+    holdout: Records | None,
+    probes: Mapping[str, Records],
+    exact: bool,
+) -> Evidence:
+    models = {"original": job.original, "result": result}
     if holdout is not None and (probes or _has_something_to_test(job)):
         models |= _reference_and_relapse(job, result, exact)
     job.report("auditing: scoring", 0)
@@ -45,19 +100,26 @@ def audit(
         evidence.test_probe(name, probe)
     if exact:
         evidence.checks = list(map(rules.without_need_of_relapse, evidence.checks))
-    accuracy = evidence.accuracy()
-    kept = evidence.utility(accuracy)
-    verdict, reasons = rules.decide(evidence.checks, evidence.subjects, kept, exact=exact)
-    not_run = [
-        NotRun("membership and class tests, in full", why)
-        for why in dict.fromkeys(filter(None, evidence.subjects.values()))
-    ]
-    if "relapsed" not in models:
-        why = "Weights that never saw the data have nothing to regain."
-        not_run.append(NotRun("relapse", why if exact else "There was no test to repeat after it."))
-    if not probes:
-        not_run.append(NotRun("backdoor probes", "None was uploaded."))
-    return Findings(verdict, reasons, kept, evidence.checks, accuracy, not_run + NEVER_RUN)
+    return evidence
+
+
+def _assumptions(
+    job: JobContext,
+    ledger: Ledger,
+    holdout: Records | None,
+    probes: Mapping[str, Records],
+    exact: bool,
+) -> tuple[list[Assumption], list[Check]]:
+    assumed = list(job.start.assumptions) if job.start and "start" in ledger.sources else []
+    checks: list[Check] = []
+    if exact and job.declared_start and CLEAN_START in assumed:
+        place = assumed.index(CLEAN_START)
+        assumed[place], checks = assumptions.test_declared_start(job, holdout, probes)
+    if job.federation.census:
+        assumed += [assumptions.of_the_sites(job), *assumptions.of_fixed_tensors(job, ledger)]
+    if exact and ":" in job.network.spec.architecture:
+        assumed.append(MODEL_CODE)
+    return assumed, checks
 
 
 def _enough_of_the_holdout(job: JobContext) -> Records | None:
@@ -76,23 +138,14 @@ def _has_something_to_test(job: JobContext) -> bool:
 
 def _reference_and_relapse(job: JobContext, result: Weights, exact: bool) -> dict[str, Weights]:
     """A model that never saw the data, and the result after a little ordinary training."""
-    federation, seed = job.federation, derive_seed(job.seed, "audit")
-    if not federation.census or not federation.has_quorum:
-        return {}
-
-    def train_reference() -> Weights:
-        report = partial(job.report, "auditing: training a reference")
-        start = job.untrained("audit")
-        return train_in_short_rounds(federation, start, REFERENCE_ROUNDS, seed, report)
-
+    federation, reference = job.federation, train_reference(job, fresh=False)
+    if reference is None or exact:
+        return {"reference": reference} if reference else {}
     try:
-        models = {"reference": job.kept("reference", str(seed), train_reference)}
-        for done in range(0 if exact else RELAPSE_ROUNDS):
+        for done in range(RELAPSE_ROUNDS):
             job.report("auditing: training on", done / RELAPSE_ROUNDS)
-            like = federation.late_round(done)
-            weights = models.get("relapsed", result)
-            models["relapsed"] = federation.train_round(weights, like, derive_seed(seed, done))
-    except QuorumError:
-        return {}
-    # Training that diverged shows nothing, and must not be read as a clean score.
-    return {name: weights for name, weights in models.items() if is_finite(weights)}
+            seed = derive_seed(derive_seed(job.seed, "audit"), done)
+            result = federation.train_round(result, federation.late_round(done), seed)
+    except (QuorumError, DivergedError):  # which shows nothing, and must not be read as clean
+        return {"reference": reference}
+    return {"reference": reference, "relapsed": result}

@@ -1,18 +1,22 @@
-"""What a method, or the audit, is given to work with."""
+"""What a method, or the audit, is given to work with. Each way to get weights keeps the ledger."""
 
+import copy
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
 
+from fedforget.ml.federation.ledger import Ledger
 from fedforget.ml.federation.rounds import Federation
+from fedforget.ml.models.initialisation import is_plainly_data_free
 from fedforget.ml.models.network import Network, derive_seed
 from fedforget.ml.models.records import Records, seeded
 from fedforget.ml.models.weights import Weights
-from fedforget.protocol.findings import Cost
+from fedforget.protocol.findings import Assumption, Cost
+from fedforget.protocol.provenance import Provenance
 
 TUNING_SHARE = 0.3
 
@@ -20,25 +24,24 @@ CacheKind = Literal["generator", "reference", "progress"]
 
 
 class Cache(Protocol):
-    """Keeps tensors between jobs, each kind only for as long as it may be reused.
+    """Keeps tensors between jobs, and gives back only those whose provenance is still good."""
 
-    A generator serves one checkpoint, a reference one set of excluded data, and progress one job.
-    """
+    def load(self, kind: CacheKind, name: str) -> tuple[Weights, Ledger] | None: ...
 
-    def load(self, kind: CacheKind, name: str) -> Weights | None: ...
-
-    def save(self, kind: CacheKind, name: str, weights: Weights) -> None: ...
+    def save(self, kind: CacheKind, name: str, weights: Weights, ledger: Ledger) -> None: ...
 
 
 @dataclass
 class MemoryCache:
-    items: dict[tuple[CacheKind, str], Weights] = field(default_factory=dict)
+    """For one set of excluded data."""
 
-    def load(self, kind: CacheKind, name: str) -> Weights | None:
+    items: dict[tuple[CacheKind, str], tuple[Weights, Ledger]] = field(default_factory=dict)
+
+    def load(self, kind: CacheKind, name: str) -> tuple[Weights, Ledger] | None:
         return self.items.get((kind, name))
 
-    def save(self, kind: CacheKind, name: str, weights: Weights) -> None:
-        self.items[kind, name] = weights
+    def save(self, kind: CacheKind, name: str, weights: Weights, ledger: Ledger) -> None:
+        self.items[kind, name] = weights, copy.deepcopy(ledger)
 
 
 @dataclass(frozen=True)
@@ -52,13 +55,26 @@ class History:
 
 
 @dataclass(frozen=True)
+class Start:
+    """A stored checkpoint that never saw the data, from which retraining goes on."""
+
+    weights: Weights
+    provenance: Provenance = ()
+    rounds_done: int = 0  # of those recorded
+    is_finished: bool = False  # it already is what retraining would make
+    assumptions: Sequence[Assumption] = ()
+
+
+@dataclass(frozen=True)
 class JobContext:
     federation: Federation
-    original: Weights
+    _original: Weights
     holdout: Records | None  # methods and the audit each get a part of their own
     seed: int = 0
-    follows_an_erasure: bool = False  # `original` is an earlier request's result
-    clean_start: Weights | None = None
+    follows_an_erasure: bool = False  # the original is an earlier request's result
+    start: Start | None = None
+    declared_start: Weights | None = None  # the registered weights, if they are said to be clean
+    data_free: Sequence[str] = ()  # patterns of tensors' names
     history: Callable[[], History] | None = None
     cache: Cache = field(default_factory=MemoryCache)
     report: Callable[[str, float], None] = lambda stage, done: None
@@ -67,15 +83,56 @@ class JobContext:
     def network(self) -> Network:
         return self.federation.network
 
-    def untrained(self, purpose: str) -> Weights:
-        """Weights that never saw a client's data."""
-        return self.clean_start or self.network.fresh_weights(derive_seed(self.seed, purpose))
+    @property
+    def original(self) -> Weights:
+        """Whatever is made after reading these descends from them."""
+        self.federation.ledger.sources.add("original")
+        return self._original
 
-    def kept(self, kind: CacheKind, name: str, compute: Callable[[], Weights]) -> Weights:
-        weights = self.cache.load(kind, name)
-        if weights is None:
-            weights = compute()
-            self.cache.save(kind, name, weights)
+    def measure_original(self, measure: Callable[[Weights], Iterable[float]]) -> list[float]:
+        """For a method that takes only numbers from the original, such as a goal."""
+        with self.federation.aside():
+            return [float(number) for number in measure(self._original)]
+
+    def untrained(self, purpose: str) -> Weights:
+        """Weights that never saw the data."""
+        if self.start is None:
+            return self.fresh(purpose)
+        self.federation.ledger.sources.add("start")
+        return self.start.weights
+
+    def from_declared_start(self) -> Weights:
+        assert self.declared_start
+        self.federation.ledger.sources.add("declared")
+        return self.declared_start
+
+    def fresh(self, purpose: str) -> Weights:
+        """A random initialisation. Tensors that no training changes stay as the model has them."""
+        network = self.network
+        self.federation.ledger.kept |= {*self.fixed_with_content, *network.unreplaced_names}
+        fixed = {name: self._original[name] for name in network.fixed_names}
+        return network.fresh_weights(derive_seed(self.seed, purpose)) | fixed
+
+    @property
+    def fixed_with_content(self) -> list[str]:
+        fixed = self.network.fixed_names
+        return [name for name in fixed if not is_plainly_data_free(self._original[name])]
+
+    def load(self, kind: CacheKind, name: str) -> Weights | None:
+        if found := self.cache.load(kind, name):
+            self.federation.ledger.include(found[1])
+        return found[0] if found else None
+
+    def save(self, kind: CacheKind, name: str, weights: Weights) -> None:
+        self.cache.save(kind, name, weights, self.federation.ledger)
+
+    def cached(self, kind: CacheKind, name: str, compute: Callable[[], Weights]) -> Weights:
+        with self.federation.aside() as own:
+            weights = self.load(kind, name)
+            if weights is None:
+                weights = compute()
+                self.save(kind, name, weights)
+        self.federation.ledger.include(own)
         return weights
 
 
@@ -83,7 +140,6 @@ class JobContext:
 class Unlearned:
     weights: Weights
     steps: list[dict[str, Any]]  # what was done, and why, for the report
-    exact: bool = False  # the weights never saw the data
 
 
 class Meter:

@@ -1,11 +1,16 @@
 """The sites of one job, asked together."""
 
+import contextlib
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import torch
+
 from fedforget.errors import FedforgetError
+from fedforget.ml.federation import replies
+from fedforget.ml.federation.ledger import Ledger
 from fedforget.ml.federation.sites.base import Inputs, Reply, Site, SiteAbsentError
 from fedforget.ml.measures import statistics
 from fedforget.ml.models.network import Network, derive_seed
@@ -18,6 +23,7 @@ from fedforget.protocol.scope import Scope
 from fedforget.protocol.spec import listed
 
 MOST_SCORED = 5000
+DESCENT = (orders.Train, orders.Gradient, orders.TrainHead)
 
 
 class QuorumError(FedforgetError):
@@ -39,8 +45,18 @@ class Federation:
     exclude: Scope
     recorded: Sequence[RecordedRound] = ()
     quorum: float = 0.5
+    erased: Scope = field(default_factory=Scope)  # what is already out of the original
+    # What requests name now. One that is accepted during the job counts from the next exchange.
+    excluded_now: Callable[[], Scope] = Scope
+    trained_on: Mapping[str, float] = field(default_factory=dict)  # in each client's last round
+    unseen: Callable[[], frozenset[str]] = frozenset  # fingerprints of the hold-out and probes
     absent: set[str] = field(default_factory=set)
     exchanges: int = 0
+    ledger: Ledger = field(default_factory=Ledger)
+
+    def __post_init__(self) -> None:
+        self._held: dict[str, int] = {}
+        self._last_seen = self.exclude
 
     def ask(
         self, clients: Collection[str], order_for: Callable[[str], Order], inputs: Inputs
@@ -49,28 +65,87 @@ class Federation:
 
         A site that misses its deadline is left out for the rest of the job.
         """
-        present = sorted(set(clients) & self.sites.keys() - self.absent)
-        begun = [(name, self.sites[name].begin(order_for(name), inputs)) for name in present]
+        self._take_up_new_exclusions()
+        begun = []
+        for name in sorted(set(clients) & self.sites.keys() - self.absent):
+            order = order_for(name)
+            if not (isinstance(order, DESCENT) and order.exclude.everything):
+                begun.append((name, order, self.sites[name].begin(order, inputs)))
         self.exchanges += bool(begun)
-        for name, wait in begun:
+        for name, order, wait in begun:
             flops = self.network.flops  # a hosted site counts on this same network
             try:
                 reply = wait()
             except SiteAbsentError:
                 self.absent.add(name)
                 continue
+            self._accept(name, order, inputs, reply)
             self.network.flops = flops + reply.summary.flops
             yield name, reply
+
+    def _accept(self, name: str, order: Order, inputs: Inputs, reply: Reply) -> None:
+        held, trained_on = self._held.get(name), self.trained_on.get(name, 0)
+        replies.check(
+            name, order, inputs, reply, self.network.spec, held=held, trained_on=trained_on
+        )
+        if isinstance(order, orders.Ascend):
+            self.ledger.note_use(name, order.exclude & order.spare)
+        elif isinstance(order, DESCENT):
+            self.ledger.note_use(name, order.exclude)
+        elif census := reply.summary.census:
+            self._held[name] = sum(census.retained_by_class) + sum(census.forgotten_by_class)
+
+    def _take_up_new_exclusions(self) -> None:
+        now = self.excluded_now()
+        if now is not self._last_seen and now - self.exclude:
+            self.exclude |= now
+            for derived in ("census", "retained", "retained_sizes", "schedule", "round_examples"):
+                vars(self).pop(derived, None)
+        self._last_seen = now
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[Ledger]:
+        """Work whose weights do not go into the job's result gets a ledger of its own."""
+        outer, self.ledger = self.ledger, Ledger()
+        try:
+            yield self.ledger
+        finally:
+            self.ledger = outer
+
+    def with_the_data(self) -> "Federation":
+        """The same sites, with this job's data put back, and every other request's still out."""
+        return replace(
+            self,
+            forget=Scope(),
+            exclude=self.erased | (self.exclude - self.forget),
+            excluded_now=lambda: self.excluded_now() - self.forget,
+            exchanges=0,
+            ledger=Ledger(),
+        )
 
     @cached_property
     def census(self) -> dict[str, Census]:
         """How many records of each class each site keeps, and loses."""
 
         def count(name: str) -> Order:
-            return orders.Count(exclude=self.exclude.at(name), forget=self.forget.at(name))
+            forget = self.forget.at(name)
+            look_for = self.unseen() if forget else frozenset()
+            return orders.Count(exclude=self.exclude.at(name), forget=forget, look_for=look_for)
 
-        replies = self.ask(self.retained | self.forget.named_clients, count, {})
-        return {name: reply.summary.census for name, reply in replies if reply.summary.census}
+        answers = self.ask(self.retained | self.forget.named_clients, count, {})
+        return {name: reply.summary.census for name, reply in answers if reply.summary.census}
+
+    def input_scale(self) -> tuple[list[float], list[float]]:
+        """The mean and deviation of each channel, over the sites with enough records to say."""
+        told = {name: census for name, census in self.census.items() if census.input_mean}
+        if not told:
+            channels = self.network.spec.input_shape[0]
+            return [0.0] * channels, [1.0] * channels
+        for name in told:
+            self.ledger.note_use(name, self.exclude.at(name))
+        means = torch.tensor([census.input_mean for census in told.values()])
+        within = torch.tensor([c.input_deviation for c in told.values()]).square().mean(0)
+        return means.mean(0).tolist(), (within + means.var(0, correction=0)).sqrt().tolist()
 
     @cached_property
     def retained(self) -> frozenset[str]:
@@ -101,12 +176,15 @@ class Federation:
     @cached_property
     def schedule(self) -> Sequence[RecordedRound]:
         """The recorded rounds, without the clients that leave. Never empty."""
+        return self.without_leavers(self.recorded) or [RecordedRound(sorted(self.retained))]
+
+    def without_leavers(self, recorded: Sequence[RecordedRound]) -> list[RecordedRound]:
         everyone = sorted(self.retained)
         rounds = [
             replace(past, clients=[c for c in past.clients or everyone if c in self.retained])
-            for past in self.recorded
+            for past in recorded
         ]
-        return [past for past in rounds if past.clients] or [RecordedRound(everyone)]
+        return [past for past in rounds if past.clients]
 
     @cached_property
     def round_examples(self) -> float:
@@ -131,8 +209,8 @@ class Federation:
         self, clients: Collection[str], order_for: Callable[[str], Order], inputs: Inputs
     ) -> Weights:
         """FedAvg over the replies. Empty if none of these clients has anything to train on."""
-        replies = self.ask(clients, order_for, inputs)
-        mean = weighted_average((reply.weights, reply.summary.examples) for _, reply in replies)
+        answers = self.ask(clients, order_for, inputs)
+        mean = weighted_average((reply.weights, reply.summary.examples) for _, reply in answers)
         self.check_quorum()
         return mean
 
@@ -153,17 +231,24 @@ class Federation:
 
         return self.average(like.clients, train, {"model": weights}) or weights
 
-    def retained_accuracy(self, models: Inputs, most: int = MOST_SCORED) -> dict[str, ByModel]:
+    def retained_scores(
+        self, models: Inputs, most: int, most_of_a_class: int = 0
+    ) -> dict[str, dict[str, ByModel]]:
         """By client, on about `most` records in all. Very small sites are left out."""
         held = self.retained_sizes
         share = most / max(sum(held.values()), 1)
 
         def score(name: str) -> Order:
-            most_here = math.ceil(share * held[name])
-            return orders.ScoreRetained(exclude=self.exclude.at(name), most=most_here)
+            return orders.ScoreRetained(
+                exclude=self.exclude.at(name),
+                most=math.ceil(share * held[name]),
+                most_of_a_class=most_of_a_class,
+            )
 
-        replies = self.ask(held, score, models)
-        return {name: r.summary.scores["accuracy"] for name, r in replies if r.summary.scores}
+        return {n: r.summary.scores for n, r in self.ask(held, score, models) if r.summary.scores}
+
+    def retained_accuracy(self, models: Inputs, most: int = MOST_SCORED) -> dict[str, ByModel]:
+        return {name: s["accuracy"] for name, s in self.retained_scores(models, most).items()}
 
 
 def over_all(by_client: Mapping[str, ByModel]) -> ByModel:

@@ -67,7 +67,7 @@ def _fit_lines(margin: Tensor, ease: Tensor, used: Tensor, prefix: str) -> Weigh
 def calibrate(logits: Logits, labels: Tensor) -> Weights:
     """What each model's margins look like on records that it never saw. Summaries only."""
     margin = {name: _every_margin(outputs) for name, outputs in logits.items()}
-    is_true = labels[:, None] == torch.arange(margin["original"].shape[1])
+    is_true = labels[:, None] == torch.arange(next(iter(margin.values())).shape[1])
     counts = is_true.sum(0)
     calibration = {f"{name}/margins": _quantiles(table[is_true]) for name, table in margin.items()}
     calibration["counts"] = counts

@@ -53,9 +53,24 @@ def percentiles(values: Tensor, ordered: Tensor) -> Tensor:
     return (below + torch.searchsorted(ordered, values, right=True)) / (2 * len(ordered))
 
 
+def _placements(positives: Tensor, negatives: Tensor) -> tuple[Tensor, Tensor]:
+    return (
+        percentiles(positives, negatives.sort().values),
+        percentiles(negatives, positives.sort().values),
+    )
+
+
+def _delong(above: Tensor, below: Tensor, floor: float = 0) -> Estimate:
+    variance = float(above.var() / len(above) + below.var() / len(below))
+    return normal(float(above.mean()), variance, len(above), floor)
+
+
 def auc(positives: Tensor, negatives: Tensor) -> Estimate:
     """With DeLong's interval."""
-    above = percentiles(positives, negatives.sort().values)
-    below = percentiles(negatives, positives.sort().values)
-    variance = float(above.var() / len(above) + below.var() / len(below))
-    return normal(float(above.mean()), variance, len(positives))
+    return _delong(*_placements(positives, negatives))
+
+
+def auc_drop(before: Tensor, after: Tensor, is_positive: Tensor) -> Estimate:
+    """Between two models' scores for the same records, with DeLong's paired interval."""
+    one, other = (_placements(s[is_positive], s[~is_positive]) for s in (before, after))
+    return _delong(one[0] - other[0], one[1] - other[1], floor=-1)

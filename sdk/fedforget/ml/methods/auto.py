@@ -7,8 +7,8 @@ Training such weights costs less than repairing an edit, so an edit is only the 
 from dataclasses import replace
 
 from fedforget.errors import FedforgetError
-from fedforget.ml.federation import utility
 from fedforget.ml.federation.context import JobContext, Unlearned
+from fedforget.ml.federation.replies import DivergedError
 from fedforget.ml.methods.conda import conda
 from fedforget.ml.methods.fast_retrain import FastRetraining
 from fedforget.ml.methods.fedcare import fedcare
@@ -19,6 +19,8 @@ from fedforget.protocol.parameters import (
     CondaParameters,
     FedcareParameters,
 )
+
+FAR_SHORT = 0.05  # of its goal. Nearer than this, the audit is left to say whether it will do
 
 
 def auto(job: JobContext, parameters: AutoParameters) -> Unlearned:
@@ -31,9 +33,14 @@ def auto(job: JobContext, parameters: AutoParameters) -> Unlearned:
         return escalated(None, why, conda(job, CondaParameters()))
     rounds = parameters.rounds or len(federation.recorded)
     training = FastRetraining(job, rounds or ASSUMED_ROUNDS, parameters.max_cost)
-    outcome = training.run()
+    try:
+        outcome = training.run()
+    except DivergedError:
+        if not rounds or training.cost + 1 > parameters.max_cost:
+            raise
+        return escalated(None, "training in lockstep diverged", retrain(job, rounds))
     # Where no site is large enough to give a score, nothing says that it went far enough.
-    is_good = training.to_match > 0 and training.accuracy >= training.to_match - utility.TOLERANCE
+    is_good = training.to_match > 0 and training.accuracy >= training.to_match - FAR_SHORT
     if is_good or training.cost + 1 > parameters.max_cost:
         return outcome
     why = "it fell short of its goal" if training.to_match else "it had no check"

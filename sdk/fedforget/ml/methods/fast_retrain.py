@@ -81,7 +81,7 @@ class FastRetraining:
         earlier = attempt.at.average
         while not (why := self._reason_to_stop(attempt)):
             if time.monotonic() - saved_at >= SAVE_EVERY_SECONDS:
-                self.job.cache.save("progress", "auto", attempt.as_tensors())
+                self.job.save("progress", "auto", attempt.as_tensors())
                 saved_at = time.monotonic()
             earlier = attempt.at.average
             self._go_to_next_check(attempt)
@@ -101,14 +101,14 @@ class FastRetraining:
             before = attempt.accuracies[-2]
             weights = between(earlier, weights, (self._goal - before) / (self.accuracy - before))
             self.accuracy = self._goal
-        return self._with_ordinary_head(Unlearned(weights, [step], exact=True))
+        return self._with_ordinary_head(Unlearned(weights, [step]))
 
     def _begin(self) -> Attempt:
-        if saved := self.job.cache.load("progress", "auto"):
+        if saved := self.job.load("progress", "auto"):
             return Attempt.of(saved)
         start = self.job.untrained("auto")
         attempts: list[Attempt] = []
-        for share in BACKBONE_SHARES if self.job.clean_start else BACKBONE_SHARES[:1]:
+        for share in BACKBONE_SHARES if self.job.start else BACKBONE_SHARES[:1]:
             spent = attempts[-1].cost if attempts else self.cost
             if not attempts or self._steps_left(spent) >= FIRST_CHECK:
                 attempts.append(Attempt(Position(start, start), share, spent))
@@ -167,4 +167,4 @@ class FastRetraining:
             "rounds": HEAD_ROUNDS,
             "share_kept": kept,
         }
-        return Unlearned(weights, [*outcome.steps, step], exact=True)
+        return Unlearned(weights, [*outcome.steps, step])

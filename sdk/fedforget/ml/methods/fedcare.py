@@ -48,24 +48,14 @@ def _generator(job: JobContext, norm: GeneratorNorm, training_steps: int, steps:
 
     def train() -> Weights:
         job.report("training the generator", 0)
-        return train_generator(job.network, job.original, norm, _input_scale(job), training_steps)
+        scale = job.federation.input_scale()
+        return train_generator(job.network, job.original, norm, scale, training_steps)
 
     meter = Meter(job.federation)
-    weights = job.kept("generator", f"{norm}-{training_steps}", train)
+    weights = job.cached("generator", f"{norm}-{training_steps}", train)
     cost = meter.read()
     steps.append({"step": "generator", "reused": cost.flops == 0, "cost": asdict(cost)})
     return {"generator": weights}
-
-
-def _input_scale(job: JobContext) -> tuple[list[float], list[float]]:
-    """The mean and deviation of each channel, over the sites that have enough records to say."""
-    told = [census for census in job.federation.census.values() if census.input_mean]
-    if not told:
-        channels = job.network.spec.input_shape[0]
-        return [0.0] * channels, [1.0] * channels
-    means = torch.tensor([census.input_mean for census in told])
-    within = torch.tensor([census.input_deviation for census in told]).square().mean(0)
-    return means.mean(0).tolist(), (within + means.var(0, correction=0)).sqrt().tolist()
 
 
 def _targets(job: JobContext) -> Iterator[tuple[str, Selection]]:
@@ -78,7 +68,7 @@ def _targets(job: JobContext) -> Iterator[tuple[str, Selection]]:
             classes_at.setdefault(max(held, key=held.__getitem__), set()).add(label)
     for name, classes in sorted(classes_at.items()):
         named = forget.at(name)
-        yield name, Selection(named.everything, named.records, frozenset(classes))
+        yield name, Selection(named.everything, named.marks, frozenset(classes))
 
 
 def _ascend(
@@ -90,18 +80,21 @@ def _ascend(
     inputs: Inputs,
     steps: Steps,
 ) -> Weights:
-    order = orders.Ascend(
-        exclude=job.federation.exclude.at(client),
-        forget=forget,
-        seed=derive_seed(job.seed, "ascent", client),
-        generator_norm=norm,
-        project=parameters.ablation != "M2",
-        protect_retained=parameters.reference == "mixed",
-        loss=parameters.loss,
-        steps=parameters.steps,
-        step_size=parameters.step_size,
-    )
-    reply = dict(job.federation.ask([client], lambda _: order, inputs)).get(client)
+    def order(_: str) -> orders.Order:
+        return orders.Ascend(
+            exclude=job.federation.exclude.at(client),
+            forget=forget,
+            spare=job.federation.erased.at(client),
+            seed=derive_seed(job.seed, "ascent", client),
+            generator_norm=norm,
+            project=parameters.ablation != "M2",
+            protect_retained=parameters.reference == "mixed",
+            loss=parameters.loss,
+            steps=parameters.steps,
+            step_size=parameters.step_size,
+        )
+
+    reply = dict(job.federation.ask([client], order, inputs)).get(client)
     if reply is None:
         raise FedforgetError(
             f'FedCARE has to run where the data is, and client "{client}" did not answer. '

@@ -1,10 +1,12 @@
 """The accuracy that a full retraining would reach, guessed without running one."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from fedforget.ml.federation import utility
 from fedforget.ml.federation.context import JobContext
+from fedforget.ml.federation.replies import DivergedError
 from fedforget.ml.federation.rounds import over_all
 from fedforget.ml.methods.tuning import holdout_meter
 from fedforget.ml.models.network import derive_seed
@@ -34,16 +36,16 @@ def meter_for(job: JobContext) -> AccuracyMeter:
         counts = job.holdout.labels.bincount(minlength=len(importance)).float()
         importance *= 1 + counts[counts > 0].mean() / counts.clamp(min=1)
     if meter := holdout_meter(job, importance):
-        return AccuracyMeter(
-            "hold-out", len(meter.records), meter.original_accuracy, meter.accuracy
-        )
+        [original] = job.measure_original(lambda weights: [meter.accuracy(weights)])
+        return AccuracyMeter("hold-out", len(meter.records), original, meter.accuracy)
 
     def at_sites(weights: Weights) -> float:
         by_client = job.federation.retained_accuracy({"model": weights}, RECORDS_CHECKED_AT_SITES)
         return over_all(by_client)["model"].value if by_client else 0
 
     records = min(sum(job.federation.retained_sizes.values()), RECORDS_CHECKED_AT_SITES)
-    return AccuracyMeter("retained records", records, at_sites(job.original), at_sites)
+    [original] = job.measure_original(lambda weights: [at_sites(weights)])
+    return AccuracyMeter("retained records", records, original, at_sites)
 
 
 def accuracy_to_match(
@@ -54,12 +56,20 @@ def accuracy_to_match(
     To tell, a copy trains on for as long as that clearly helps, each round on a `share` of the
     retained records. Only its accuracy is kept.
     """
-    federation, weights, best, done = job.federation, job.original, meter.original, 0
-    while done < most_rounds:
-        like = federation.late_round(done)
-        weights = federation.train_round(weights, like, derive_seed(job.seed, "goal", done), share)
-        done, reached = done + 1, meter.accuracy(weights)
-        if reached < best + (FIRST_GAIN if done == 1 else CLEAR_GAIN):
-            break
-        best = reached
-    return max(meter.original, best - CLEAR_GAIN), done
+    federation = job.federation
+
+    def train_on(weights: Weights) -> tuple[float, int]:
+        best, done = meter.original, 0
+        with contextlib.suppress(DivergedError):
+            while done < most_rounds:
+                like, seed = federation.late_round(done), derive_seed(job.seed, "goal", done)
+                done += 1
+                weights = federation.train_round(weights, like, seed, share)
+                reached = meter.accuracy(weights)
+                if reached < best + (FIRST_GAIN if done == 1 else CLEAR_GAIN):
+                    break
+                best = reached
+        return best, done
+
+    best, done = job.measure_original(train_on)
+    return max(meter.original, best - CLEAR_GAIN), int(done)

@@ -19,7 +19,8 @@ def recover(
     names = network.head_parameter_names if freeze else network.parameter_names
     if not names:  # the whole head is tied to the backbone
         return unlearned
-    rollback = flatten(job.original, names) - flatten(unlearned, names)  # Eq. 18
+    original = job.original if filter_rollback else unlearned
+    rollback = flatten(original, names) - flatten(unlearned, names)  # Eq. 18
     # A site must not reuse the features of another backbone, even from an earlier try at this job.
     features_key = f"{federation.exchanges}/{sum(float(w.sum()) for w in unlearned.values())}"
 
@@ -44,8 +45,6 @@ def recover(
             train_head(weights, seed) if freeze else federation.train_round(weights, like, seed)
         )
         start = flatten(weights, names)
-        step = flatten(trained, names) - start
-        if filter_rollback:
-            step = without_conflict(step, rollback)  # Eq. 19
+        step = without_conflict(flatten(trained, names) - start, rollback)  # Eq. 19
         weights = with_vector(trained, names, start + step)
     return weights

@@ -1,4 +1,6 @@
-"""Exact unlearning: the recorded schedule again, from weights that never saw client data."""
+"""Exact unlearning: the recorded schedule again, from the last weights that never saw the data."""
+
+from itertools import cycle, islice
 
 import torch
 
@@ -11,14 +13,22 @@ ROUNDS_DONE = "/rounds-done"  # beside the weights; no module's tensor has such 
 def retrain(job: JobContext, rounds: int | None = None) -> Unlearned:
     federation = job.federation
     federation.check_quorum()
-    schedule = federation.schedule
-    rounds = rounds or len(schedule)
-    weights = dict(job.cache.load("progress", "retrain") or job.untrained("retrain"))
+    schedule, done_before = list(federation.schedule), job.start.rounds_done if job.start else 0
+    if rounds:
+        schedule = list(islice(cycle(schedule), done_before, rounds))
+    elif done_before:
+        schedule = federation.without_leavers(federation.recorded[done_before:])
+    weights = dict(job.load("progress", "retrain") or job.untrained("retrain"))
     resumed_at = int(weights.pop(ROUNDS_DONE, 0))
-    for done in range(resumed_at, rounds):
-        job.report("retraining", done / rounds)
+    for done in range(resumed_at, len(schedule)):
+        job.report("retraining", done / len(schedule))
         seed = derive_seed(job.seed, "retrain", done)
-        weights = federation.train_round(weights, schedule[done % len(schedule)], seed)
-        job.cache.save("progress", "retrain", {**weights, ROUNDS_DONE: torch.tensor(done + 1)})
-    step = {"step": "retrain", "rounds": rounds, "resumed_after_round": resumed_at or None}
-    return Unlearned(weights, [step], exact=True)
+        weights = federation.train_round(weights, schedule[done], seed)
+        job.save("progress", "retrain", {**weights, ROUNDS_DONE: torch.tensor(done + 1)})
+    step = {
+        "step": "retrain",
+        "rounds": len(schedule),
+        "from_recorded_round": done_before or None,
+        "resumed_after_round": resumed_at or None,
+    }
+    return Unlearned(weights, [step])

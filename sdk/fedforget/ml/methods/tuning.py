@@ -1,5 +1,7 @@
 """A method's own check of accuracy, on its part of the hold-out."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
@@ -17,19 +19,23 @@ SLIGHT_DROP = 0.0065  # enough by itself, or a small hold-out would allow nothin
 
 class HoldoutMeter:
     def __init__(self, job: JobContext, records: Records, importance: Tensor) -> None:
-        self._network, self.records, self._importance = job.network, records, importance
-        self._before = self._right(job.original)
-        self.original_accuracy = float(importance @ self._before.float() / importance.sum())
+        self._job, self.records, self._importance = job, records, importance
+
+    @cached_property
+    def _before(self) -> Tensor:
+        return self._right(self._job.original)
 
     def _right(self, weights: Weights) -> Tensor:
-        return statistics.is_right(self._network.logits(weights, self.records), self.records.labels)
+        return statistics.is_right(
+            self._job.network.logits(weights, self.records), self.records.labels
+        )
 
     def drop(self, weights: Weights) -> Estimate:
         """The accuracy lost against the original."""
         return utility.weighted_drop(self._before, self._right(weights), self._importance)
 
     def accuracy(self, weights: Weights) -> float:
-        return self.original_accuracy - self.drop(weights).value
+        return float(self._importance @ self._right(weights).float() / self._importance.sum())
 
 
 def is_slight(drop: Estimate) -> bool:

@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fedforget.errors import FedforgetError
 from fedforget.ml import architectures
+from fedforget.ml.models import initialisation
 from fedforget.ml.models.records import Records
 from fedforget.ml.models.weights import Weights
 from fedforget.protocol.spec import ModelSpec, mismatch, parameter_names
@@ -65,19 +66,6 @@ def logits_of(output: object) -> Tensor:
             "with a column for each of two or more classes."
         )
     return logits
-
-
-@torch.no_grad()
-def _redraw_what_is_not_random(module: nn.Module, twin: nn.Module) -> None:
-    """A parameter that is the same in two builds, and not a constant, may have been trained."""
-    for part, other in zip(module.modules(), twin.modules(), strict=True):
-        pairs = zip(part.parameters(recurse=False), other.parameters(recurse=False), strict=True)
-        loaded = [a for a, b in pairs if torch.equal(a, b) and len(a.unique()) > 1]
-        if loaded and (reset := getattr(part, "reset_parameters", None)):
-            reset()
-        else:
-            for parameter in loaded:
-                parameter.normal_(0, float(parameter.std()))
 
 
 class Network:
@@ -133,13 +121,31 @@ class Network:
         free, total = torch.cuda.mem_get_info(self.device)
         return inputs.to(self.device) if free - inputs.nbytes > 0.7 * total else inputs
 
+    def _build_afresh(self, seed: int) -> tuple[nn.Module, list[str]]:
+        with global_seed(seed, self.device):
+            if ":" not in self.spec.architecture:
+                return self._build().float(), []
+            return initialisation.build_afresh(lambda: self._build().float(), seed)
+
     def fresh_weights(self, seed: int) -> Weights:
         """A random initialisation, even from a factory that loads trained weights."""
-        with global_seed(seed, self.device):
-            module = self._build().float()
-            if ":" in self.spec.architecture:
-                _redraw_what_is_not_random(module, self._build().float())
-            return dict(module.to(self.device).state_dict())
+        return dict(self._build_afresh(seed)[0].to(self.device).state_dict())
+
+    @cached_property
+    def fixed_names(self) -> list[str]:
+        """The tensors that no training changes, such as a scaler's or a frozen layer's."""
+        if ":" not in self.spec.architecture:
+            return []  # what a library's model fixes, its code computes
+        with global_seed(0, self.device):
+            sample = fingerprint_input(self.spec.input_shape, self.spec.input_dtype)
+            return initialisation.fixed_tensors(self._build().float(), sample)
+
+    @cached_property
+    def unreplaced_names(self) -> list[str]:
+        """The trained tensors that `fresh_weights` has to leave as the factory loaded them."""
+        if ":" not in self.spec.architecture:
+            return []
+        return [name for name in self._build_afresh(0)[1] if name not in self.fixed_names]
 
     @contextlib.contextmanager
     def training_only(self, trained: Iterable[Tensor]) -> Iterator[None]:

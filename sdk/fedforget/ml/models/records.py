@@ -3,10 +3,13 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+from fedforget.protocol.marks import FIRST_ROWS
 
 EVALUATION_BATCH_VALUES = 2**18
 MOST_EVALUATION_RECORDS = 1024
@@ -60,6 +63,12 @@ class Records:
         size = min(max(fitting, 16), MOST_EVALUATION_RECORDS, most)
         for start in range(0, len(self), size):
             yield self[start : start + size]
+
+    def arrays(self) -> Iterator[NDArray[Any]]:
+        """The inputs, in order, for fingerprints."""
+        for batch in self.in_order(FIRST_ROWS):
+            inputs = batch.inputs
+            yield (inputs.float() if inputs.is_floating_point() else inputs).numpy(force=True)
 
 
 def seeded(seed: int) -> torch.Generator:

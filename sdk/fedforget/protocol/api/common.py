@@ -19,10 +19,20 @@ def _usable_in_a_path(name: str) -> str:
     return name
 
 
+def _says_something(text: str) -> str:
+    if not any(map(str.isalnum, text)):
+        raise ValueError("it holds no letter or digit")
+    return text
+
+
 Name = Annotated[str, Field(min_length=1, max_length=128), AfterValidator(_usable_in_a_path)]
 ModelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$")]
 Id = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
-Text = Annotated[str, Field(min_length=1, max_length=4000, pattern=r"^[^\x00]*$")]
+Text = Annotated[
+    str,
+    Field(min_length=1, max_length=4000, pattern=r"^[^\x00]*$"),
+    AfterValidator(_says_something),
+]
 
 
 class In(BaseModel):

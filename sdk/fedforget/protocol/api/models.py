@@ -20,6 +20,9 @@ MOST_TENSORS = 20_000
 MOST_CLASSES = 100_000
 
 Logits = list[list[float]]
+TensorPatterns = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=1000)
+]
 CheckpointKind = Literal["registered", "round", "unlearned", "uploaded"]
 
 
@@ -37,6 +40,9 @@ class ModelIn(In):
     manifest: tuple[TensorSpec, ...] = Field(min_length=1, max_length=MOST_TENSORS)
     training: Training = Training()
     clean_start: bool = Field(False, description="The registered weights saw no client's data.")
+    data_free: TensorPatterns = Field(
+        [], description="Fixed tensors that owe nothing to any client, such as `positions.*`."
+    )
     fingerprint: Logits | None = Field(
         None, description="The registered weights' logits on a fixed random input."
     )
@@ -103,14 +109,23 @@ class ModelOut(ModelSummary):
     spec: ModelSpec
     classes: list[str]
     clean_start: bool
+    data_free: list[str]
     keep_deltas: bool
     run: str = Field(description="The training run of the latest round.")
     rounds: int
     storage_bytes: int
-    erasures: list[str] = Field(description="The requests that the head has had applied.")
+    erasures: list[str] = Field(description="The requests that have been promoted.")
+    relearned: list[str] = Field(description="Those of them whose data shows in the head again.")
     excluded_clients: list[str]
     training_held: bool
     has_open_job: bool
+
+
+class DeclarationsIn(In):
+    """What is left out stays as it is."""
+
+    clean_start: bool | None = None
+    data_free: TensorPatterns | None = None
 
 
 class RetentionIn(In):

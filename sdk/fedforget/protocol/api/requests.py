@@ -121,6 +121,9 @@ class UnlearnRequestOut(Progress):
     created_at: datetime
     promoted_at: datetime | None
     purged_at: datetime | None
+    relearned_at: datetime | None = Field(
+        description="Since when the hold-out or a probe shows the data in the head again."
+    )
 
 
 class MethodOption(Out):
@@ -161,6 +164,7 @@ class StoredItems(Out):
 class Remainder(Out):
     what: str
     why: str
+    checkpoints: list[str] = Field([], description="Those that are meant, if any are.")
 
 
 class Recipient(Out):

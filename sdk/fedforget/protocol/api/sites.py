@@ -22,6 +22,11 @@ class AcknowledgementIn(In):
     exclusions_digest: str = Field(pattern="^[0-9a-f]{64}$")
 
 
+class SiteDataIn(In):
+    records: int = Field(ge=1)
+    first_rows: str | None = Field(pattern="^[0-9a-f]{32}$", description="One keyed hash of them.")
+
+
 class Work(Out):
     id: str
     job_id: str

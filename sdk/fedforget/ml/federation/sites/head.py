@@ -17,7 +17,7 @@ RECORDS_PER_CLASS = 100  # a head needs few; computing their features is most of
 class HeadTrainer:
     """Computes the features once. They stay in memory, and never leave the site."""
 
-    def __init__(self, network: Network, backbone: Weights, retained: Records, key: str) -> None:
+    def __init__(self, network: Network, backbone: Weights, retained: Records, key: object) -> None:
         self.network, self.backbone, self.key = network, backbone, key
         self.records = retained.sample(RECORDS_PER_CLASS * network.spec.num_classes, seeded(0))
         if network.head_gives_logits:

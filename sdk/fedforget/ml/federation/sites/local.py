@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,15 +16,25 @@ from fedforget.ml.models.network import Network, derive_seed
 from fedforget.ml.models.records import Records, seeded
 from fedforget.ml.models.training import train_locally
 from fedforget.protocol import orders
-from fedforget.protocol.orders import FEWEST_SCORED, Census, Order, Summary
-from fedforget.protocol.scope import Selection, hash_record_id
+from fedforget.protocol.marks import RecordIndex, fingerprints
+from fedforget.protocol.orders import FEWEST_SCORED, Binding, Census, Order, Summary
+from fedforget.protocol.scope import Selection
 
 RECORDS_FOR_SCALE = 256
 
 
 class LocalSite:
-    def __init__(self, network: Network, records: Records, ids: Sequence[str], id_key: str) -> None:
-        self.network, self.records, self.ids, self.id_key = network, records, ids, id_key
+    def __init__(
+        self,
+        network: Network,
+        records: Records,
+        ids: Sequence[str],
+        id_key: str,
+        *,
+        were_row_numbers: bool = False,
+    ) -> None:
+        self.network, self.records, self._id_key = network, records, id_key
+        self.index = RecordIndex(id_key, ids, records.arrays, were_row_numbers=were_row_numbers)
         self._head_trainer: HeadTrainer | None = None
         self._masks: dict[Selection, Tensor] = {}
 
@@ -47,13 +57,8 @@ class LocalSite:
 
     def _mask(self, selection: Selection) -> Tensor:
         chosen = self.records.has_label(selection.classes) | selection.everything
-        if selection.records:
-            chosen[[self._rows[name] for name in selection.records & self._rows.keys()]] = True
+        chosen[self.index.rows(selection.marks)] = True
         return chosen
-
-    @cached_property
-    def _rows(self) -> dict[str, int]:
-        return {hash_record_id(self.id_key, name): row for row, name in enumerate(self.ids)}
 
     def _retained(self, exclude: Selection) -> Records:
         return self.records[~self.selected(exclude)]
@@ -63,6 +68,10 @@ class LocalSite:
 
     def _dispatch(self, order: Order, inputs: Inputs) -> Reply:
         match order:
+            case orders.Bind():
+                index = self.index
+                binding = Binding(index.bind(order.names), index.has_row_numbers, index.first_rows)
+                return Reply(Summary(examples=len(self.records), binding=binding))
             case orders.Count():
                 return Reply(Summary(census=self._count(order)))
             case orders.Train():
@@ -72,11 +81,12 @@ class LocalSite:
             case orders.TrainHead():
                 return self._train_head(order, inputs)
             case orders.Ascend():
-                forgotten, retained = self._forgotten(order.forget), self._retained(order.exclude)
+                forgotten = self.records[self.selected(order.forget) & ~self.selected(order.spare)]
+                retained = self._retained(order.exclude)
                 weights, steps = ascend(self.network, order, inputs, forgotten, retained)
                 return Reply(Summary(examples=len(forgotten), steps=steps), weights)
             case orders.ScoreRetained():
-                return self._score(self._retained(order.exclude), order.most, inputs)
+                return self._score_retained(order, inputs)
             case orders.ScoreForgotten():
                 return self._score(self._forgotten(order.forget), order.most, inputs)
 
@@ -86,11 +96,18 @@ class LocalSite:
         if len(retained) >= FEWEST_SCORED:
             sample = retained.sample(RECORDS_FOR_SCALE, seeded(0)).inputs.float()
             deviation, mean = torch.std_mean(sample.transpose(0, 1).flatten(1), 1)
-        named = order.forget.records
+        forgotten = self._forgotten(order.forget)
+        own = fingerprints(self._id_key, forgotten.arrays()) if order.look_for else ()
         return Census(
             retained.labels.bincount(minlength=classes).tolist(),
-            self._forgotten(order.forget).labels.bincount(minlength=classes).tolist(),
-            sorted(named - self._rows.keys()) if named else [],
+            forgotten.labels.bincount(minlength=classes).tolist(),
+            sorted(
+                mark
+                for mark in (order.exclude | order.forget).marks
+                if not self.index.rows_of(mark)
+            ),
+            sorted(order.look_for.intersection(own)),
+            self.index.first_rows,
             mean.tolist(),
             deviation.tolist(),
         )
@@ -115,12 +132,20 @@ class LocalSite:
         retained = self._retained(order.exclude)
         if not retained:
             return Reply(Summary())
-        if self._head_trainer is None or self._head_trainer.key != order.features_key:
-            self._head_trainer = HeadTrainer(
-                self.network, inputs["model"], retained, order.features_key
-            )
+        key = order.features_key, order.exclude
+        if self._head_trainer is None or self._head_trainer.key != key:
+            self._head_trainer = HeadTrainer(self.network, inputs["model"], retained, key)
         head = self._head_trainer.train(inputs["head"], order.training, order.seed)
         return Reply(Summary(examples=len(retained)), head)
+
+    def _score_retained(self, order: orders.ScoreRetained, inputs: Inputs) -> Reply:
+        retained = self._retained(order.exclude)
+        summary = self._score(retained, order.most, inputs).summary
+        for label in retained.labels.unique().tolist() if order.most_of_a_class else ():
+            own = self._score(retained[retained.labels == label], order.most_of_a_class, inputs)
+            if own.summary.scores:
+                summary.scores[str(label)] = own.summary.scores["accuracy"]
+        return Reply(summary)
 
     def _score(self, records: Records, most: int, inputs: Inputs) -> Reply:
         if len(records) < FEWEST_SCORED:

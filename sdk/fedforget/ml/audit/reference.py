@@ -1,4 +1,4 @@
-"""Training that gets further than FedAvg for the same compute, by talking more often.
+"""The reference: a model that never saw the data, trained briefly in short rounds.
 
 Most of what FedAvg spends on unlike clients is lost as they drift apart. Short rounds keep them
 together, and momentum at the server carries what their short runs cannot build up.
@@ -6,12 +6,16 @@ together, and momentum at the server carries what their short runs cannot build 
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
-from fedforget.ml.federation.rounds import Federation
+from fedforget.ml.federation.context import JobContext
+from fedforget.ml.federation.replies import DivergedError
+from fedforget.ml.federation.rounds import Federation, QuorumError
 from fedforget.ml.models.network import derive_seed
 from fedforget.ml.models.weights import Weights, flatten, with_vector
 from fedforget.protocol.spec import Training
 
+REFERENCE_ROUNDS = 2.75  # of compute: with relapse and scoring, an audit stays under six
 FEWEST_EXCHANGES = 24
 LONGEST_SHARE = 0.5
 SERVER_MOMENTUM = 0.7
@@ -19,6 +23,24 @@ GAIN = 0.7
 MOST_SPEED_UP = 5
 WARM_UP_EXCHANGES = 3
 COOL_DOWN_SHARE = 0.4
+
+
+def train_reference(job: JobContext, *, fresh: bool) -> Weights | None:
+    """From the declared start, unless `fresh` or there is none. None if sites cannot train one."""
+    federation, seed = job.federation, derive_seed(job.seed, "audit")
+    fresh = fresh or job.declared_start is None
+    if not federation.retained_sizes or not federation.has_quorum:
+        return None
+
+    def train() -> Weights:
+        report = partial(job.report, "auditing: training a reference")
+        start = job.fresh("audit") if fresh else job.from_declared_start()
+        return train_in_short_rounds(federation, start, REFERENCE_ROUNDS, seed, report)
+
+    try:
+        return job.cached("reference", f"{'fresh' if fresh else 'declared'}-{seed}", train)
+    except (QuorumError, DivergedError):  # which shows nothing, and must not be read as clean
+        return None
 
 
 def momentum_reached(training: Training, steps: float) -> float:

@@ -1,0 +1,93 @@
+"""Where retraining starts: the latest checkpoint that never saw any data that has to stay out."""
+
+from dataclasses import dataclass
+
+from sqlalchemy.orm import Session
+
+from fedforget.protocol.assumptions import CLEAN_START, RECORDED_ROUNDS, REMOTE_SITES, data_free
+from fedforget.protocol.findings import Assumption
+from fedforget.protocol.provenance import Provenance
+from fedforget_server.erasures import lookup
+from fedforget_server.erasures.planning import PENDING_RESULTS_TRIED, Plan
+from fedforget_server.erasures.reports import signing
+from fedforget_server.erasures.tables.requests import UnlearnRequest
+from fedforget_server.registry.checkpoints import get_checkpoint
+from fedforget_server.registry.provenance import Lineage
+from fedforget_server.registry.tables.checkpoints import Checkpoint
+
+
+@dataclass(frozen=True)
+class StartingPoint:
+    checkpoint: Checkpoint
+    provenance: Provenance
+    is_finished: bool  # it already is what retraining would make
+    assumptions: list[Assumption]
+
+
+def find(db: Session, plan: Plan, request: UnlearnRequest) -> StartingPoint | None:
+    """None if retraining has to begin from fresh weights."""
+    lineage = Lineage(db, plan.model)
+    strict = Lineage(db, plan.model, trust_acknowledgements=False)
+
+    def starting_at(checkpoint: Checkpoint, *, is_finished: bool) -> StartingPoint:
+        assumptions = _assumptions(lineage, checkpoint.id)
+        return StartingPoint(checkpoint, strict.of(checkpoint.id), is_finished, assumptions)
+
+    def is_clean(checkpoint_id: str) -> bool:
+        return (
+            lineage.exposure(checkpoint_id, plan.exclude) == "never"
+            and strict.exposure(checkpoint_id, plan.forget) == "never"
+            and not lineage.cancelled_but_left_out(
+                map(lineage.step, lineage.ancestors([checkpoint_id]))
+            )
+        )
+
+    original = plan.original
+    has_been_trained = original.kind != "registered"
+    if has_been_trained and strict.exposure(original.id, plan.forget) == "never":
+        return starting_at(original, is_finished=True)
+    if request.method not in {"auto", "retrain"}:
+        return None
+    for result in _like_results(db, lineage, plan, request):
+        if is_clean(result.id):
+            return starting_at(result, is_finished=True)
+    for checkpoint_id in filter(is_clean, lineage.line(original.id)):
+        if not (checkpoint := get_checkpoint(db, checkpoint_id)).purged:
+            return starting_at(checkpoint, is_finished=False)
+    return None
+
+
+def _like_results(
+    db: Session, lineage: Lineage, plan: Plan, request: UnlearnRequest
+) -> list[Checkpoint]:
+    """Other requests' results that passed, by the same method, from today's head and data."""
+    alike = [
+        other
+        for other in reversed(lookup.unpromoted(db, plan.model.name))
+        if other is not request
+        and other.job.verdict == "passed"
+        and (other.method, other.parameters) == (request.method, request.parameters)
+    ]
+    versions = {name: dataset.sha256 for name, dataset in plan.hosted.items()}
+    results = []
+    for other in alike[:PENDING_RESULTS_TRIED]:
+        result = get_checkpoint(db, other.job.checkpoint_id or "")
+        is_current = result.parent_id == plan.original.id and not result.purged
+        was_whole = not signing.predicate_of(other.job)["sites"]["absent"]
+        if is_current and was_whole and lineage.step(result.id).data == versions:
+            results.append(result)
+    return results
+
+
+def _assumptions(lineage: Lineage, checkpoint_id: str) -> list[Assumption]:
+    steps = {each: lineage.step(each) for each in lineage.ancestors([checkpoint_id])}
+    kinds = {each: lineage.kind(each) for each in steps}
+    assumptions = [CLEAN_START] if "registered" in kinds.values() else []
+    if "round" in kinds.values():
+        assumptions.append(RECORDED_ROUNDS)
+    jobs = [step for each, step in steps.items() if kinds[each] == "unlearned"]
+    if any(set(step.clients) - step.data.keys() for step in jobs):
+        assumptions.append(REMOTE_SITES)
+    if kept := sorted({name for step in jobs for name in step.kept}):
+        assumptions.append(data_free(kept))
+    return assumptions

@@ -1,0 +1,174 @@
+"""Whether the result is as good as the original: overall, and for each class.
+
+The yardstick is always the original. A loss past the tolerance passes only where it is shown to be
+what the erased data was worth.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from statistics import NormalDist
+
+import torch
+from torch import Tensor
+
+from fedforget.ml.federation import utility
+from fedforget.ml.federation.rounds import MOST_SCORED, Federation, over_all
+from fedforget.ml.measures import statistics
+from fedforget.ml.models.records import Records
+from fedforget.ml.models.weights import Weights
+from fedforget.protocol.findings import (
+    ByModel,
+    ClassLoss,
+    ClassMeasure,
+    Estimate,
+    MeasuredOn,
+    Utility,
+)
+from fedforget.protocol.orders import FEWEST_SCORED
+
+# Each is a multiple of the tolerance on overall accuracy, so that one setting moves them all.
+SURELY_UNDER = 2  # for the top of the overall interval
+RECALL_TOLERANCE = 5  # honest retrainings move the border between two like classes by this much
+RANKING_TOLERANCE = 1
+
+FALSE_ALARMS = 0.025  # over all of a model's classes, from sampling alone
+MOST_OF_A_CLASS = 500  # records that a site scores
+MOST_WORTH = 4  # times its share of the records: data is not credited with more of a loss
+
+Drops = dict[tuple[int, ClassMeasure], Estimate]  # by class and measure, with 95% intervals
+
+
+class Yardstick:
+    """The original's quality, on the hold-out or else on the records that stay at the sites."""
+
+    def __init__(
+        self, federation: Federation, original: Weights, holdout: Records | None, tolerance: float
+    ) -> None:
+        self.federation, self.original, self.tolerance = federation, original, tolerance
+        self.kept, self.lost = utility.class_counts(federation)
+        # Only when every site has answered is it known that nothing of a class stays.
+        gone = (self.kept == 0) & (self.lost > 0) & (not federation.unreachable)
+        erased = federation.exclude.classes
+        self.without_records = frozenset(gone.nonzero().flatten().tolist()) - erased
+        self.classes = sorted(set(range(len(gone))) - erased - self.without_records)
+        self.holdout = holdout
+        self.is_judged = holdout.has_label(frozenset(self.classes)) if holdout else torch.empty(0)
+        self.is_on_holdout = bool(self.is_judged.any())
+
+    def judge(
+        self,
+        result: Weights,
+        logits: Mapping[str, Tensor],
+        control: Callable[[], Weights | None] | None,
+    ) -> Utility | None:
+        """`logits` are on the hold-out. `control` trains as the result did, but with the data."""
+        if self.is_on_holdout:
+            drops = self._drops(logits["original"], logits["result"])
+            judged: Utility | None = self._utility("hold-out", *drops)
+        else:
+            judged = self._compare_at_sites(result)
+        if judged is None or control is None or not self._could_be_the_data(judged):
+            return judged
+        if (weights := control()) is None:
+            return judged
+        if self.holdout and self.is_on_holdout:
+            outputs = self.federation.network.logits(weights, self.holdout)
+            overall, by_class = self._drops(logits["original"], outputs)
+        else:
+            overall, by_class = self._drops_at_sites(weights) or (judged.drop, {})
+        judged = replace(judged, control_drop=overall)
+        return replace(judged, outcome="explained") if self._recovers(judged, by_class) else judged
+
+    def _compare_at_sites(self, result: Weights) -> Utility | None:
+        drops = self._drops_at_sites(result)
+        judged = drops and self._utility("retained records", *drops)
+        if judged and self.federation.unreachable and judged.outcome != "damaged":
+            return replace(judged, outcome="unclear")  # what they alone taught would not show
+        return judged or None
+
+    def _drops(self, before: Tensor, after: Tensor) -> tuple[Estimate, Drops]:
+        assert self.holdout
+        labels = self.holdout.labels[self.is_judged]
+        pair = before[self.is_judged], after[self.is_judged]
+        right = [statistics.is_right(logits, labels) for logits in pair]
+        scores = [logits[:, self.classes].double().nan_to_num(0).log_softmax(1) for logits in pair]
+        drops: Drops = {}
+        for column, label in enumerate(self.classes):
+            own = labels == label
+            if (count := int(own.sum())) >= FEWEST_SCORED:
+                drops[label, "recall"] = utility.weighted_drop(
+                    right[0][own], right[1][own], torch.ones(count)
+                )
+                if len(labels) - count >= FEWEST_SCORED:
+                    drops[label, "ranking"] = statistics.auc_drop(
+                        scores[0][:, column], scores[1][:, column], own
+                    )
+        return utility.weighted_drop(right[0], right[1], torch.ones(len(labels))), drops
+
+    def _drops_at_sites(self, weights: Weights) -> tuple[Estimate, Drops] | None:
+        pair = {"original": self.original, "result": weights}
+        by_client = self.federation.retained_scores(pair, MOST_SCORED, MOST_OF_A_CLASS)
+
+        def drop(name: str) -> Estimate | None:
+            told: ByModel = over_all({c: s[name] for c, s in by_client.items() if name in s})
+            return utility.unpaired_drop(told["original"], told["result"]) if told else None
+
+        overall = drop("accuracy")
+        by_class: Drops = {
+            (label, "recall"): e for label in self.classes if (e := drop(str(label)))
+        }
+        return (overall, by_class) if overall else None
+
+    def _utility(self, measured_on: MeasuredOn, overall: Estimate, by_class: Drops) -> Utility:
+        losses = [
+            ClassLoss(str(label), measure, corrected, allowed)
+            for (label, measure), drop in by_class.items()
+            if (corrected := _corrected(drop, len(by_class))).low
+            > (allowed := self._allowed(measure))
+        ]
+        judged = Utility(
+            measured_on,
+            overall,
+            self.tolerance,
+            "kept",
+            losses,
+            [str(label) for label in self.classes if (label, "recall") not in by_class],
+            [str(label) for label in sorted(self.without_records)],
+        )
+        if losses or overall.low > self.tolerance:
+            return replace(judged, outcome="damaged")
+        return judged if self._is_within(overall) else replace(judged, outcome="unclear")
+
+    def _allowed(self, measure: ClassMeasure) -> float:
+        return self.tolerance * (RECALL_TOLERANCE if measure == "recall" else RANKING_TOLERANCE)
+
+    def _is_within(self, drop: Estimate) -> bool:
+        return drop.value <= self.tolerance and drop.high <= SURELY_UNDER * self.tolerance
+
+    def _could_be_the_data(self, judged: Utility) -> bool:
+        """A control that did well by luck must not pin a large loss on a few records."""
+        is_blind = judged.measured_on != "hold-out" and self.federation.unreachable
+        if is_blind or not (judged.class_losses or judged.drop.value > self.tolerance):
+            return False
+        share = self.lost / (self.kept + self.lost).clamp(min=1)
+        overall = self.lost[self.classes].sum() / (self.kept + self.lost)[self.classes].sum()
+        return judged.drop.value <= self.tolerance + MOST_WORTH * float(overall) and all(
+            loss.drop.low <= loss.tolerance + MOST_WORTH * float(share[int(loss.label)])
+            for loss in judged.class_losses
+        )
+
+    def _recovers(self, judged: Utility, control: Drops) -> bool:
+        """Whether the control is as good as the original wherever the result is not."""
+        assert judged.control_drop
+        drops = [(control.get((int(c.label), c.measure)), c.tolerance) for c in judged.class_losses]
+        return self._is_within(judged.control_drop) and all(
+            drop is not None and drop.value <= allowed for drop, allowed in drops
+        )
+
+
+def _corrected(drop: Estimate, comparisons: int) -> Estimate:
+    """Bonferroni's wider interval."""
+    widening = NormalDist().inv_cdf(1 - FALSE_ALARMS / comparisons) / statistics.Z
+    low = drop.value - (drop.value - drop.low) * widening
+    high = drop.value + (drop.high - drop.value) * widening
+    return Estimate(drop.value, max(low, -1), min(high, 1), drop.count)

@@ -1,0 +1,110 @@
+"""How an exclusion finds its records again, whatever has happened to their order.
+
+A request names a record by the keyed hash of its id. That *name* is all there is until the record's
+site has been asked. From then on the record is known by up to two *marks*:
+
+- its name behind `ID`, unless the id is only a row number, which passes to another record when the
+  rows move;
+- its fingerprint: a keyed hash of its input values, behind `FINGERPRINT`.
+"""
+
+import hmac
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+from numpy.typing import NDArray
+
+from fedforget.errors import FedforgetError
+from fedforget.protocol.scope import hash_record_id
+
+ID, FINGERPRINT = "id:", "fp:"
+FIRST_ROWS = 64  # enough to tell a reordered or another file, and the same after rows are appended
+_FINGERPRINT = re.compile(FINGERPRINT + "[0-9a-f]{32}")
+
+Bound = dict[str, list[str]]  # each record's marks, by its name
+
+
+def fingerprints(key: str, batches: Iterable[NDArray[Any]]) -> Iterator[str]:
+    """Of the values as the model gets them, so that the type they were saved in does not count."""
+    secret = bytes.fromhex(key)
+    for batch in batches:
+        for row in batch.astype("<f4" if "float" in batch.dtype.name else "<i8", copy=False):
+            yield FINGERPRINT + hmac.digest(secret, b"\0" + row.tobytes(), "sha256")[:16].hex()
+
+
+def is_well_formed(bound: Bound) -> bool:
+    return all(
+        marks and all(m == ID + name or _FINGERPRINT.fullmatch(m) for m in marks)
+        for name, marks in bound.items()
+    )
+
+
+def rests_on_values_alone(marks: Iterable[str]) -> bool:
+    return all(mark.startswith(FINGERPRINT) for mark in marks)
+
+
+class RecordIndex:
+    """One data set's rows, by name and by mark. `read` gives its inputs in order, in batches."""
+
+    def __init__(
+        self,
+        key: str,
+        ids: Sequence[str],
+        read: Callable[[], Iterable[NDArray[Any]]],
+        *,
+        were_row_numbers: bool = False,
+    ) -> None:
+        self._key, self._ids, self._read = key, ids, read
+        self.has_row_numbers = were_row_numbers or all(n == str(row) for row, n in enumerate(ids))
+
+    @cached_property
+    def first_rows(self) -> str | None:
+        """One hash of them. None if they differ at each reading, as under random augmentation."""
+        once, again = (
+            "".join(islice(fingerprints(self._key, self._read()), FIRST_ROWS)) for _ in range(2)
+        )
+        return hash_record_id(self._key, once) if once == again else None
+
+    @cached_property
+    def fingerprints(self) -> list[str]:
+        if self.first_rows is None and self.has_row_numbers:
+            raise FedforgetError(
+                "These records have only row numbers for ids, and their values change at each "
+                "reading, so a forgotten one cannot be recognised. Give them ids of their own"
+            )
+        return list(fingerprints(self._key, self._read())) if self.first_rows else []
+
+    @cached_property
+    def _by_name(self) -> dict[str, int]:
+        return {hash_record_id(self._key, name): row for row, name in enumerate(self._ids)}
+
+    @cached_property
+    def _by_fingerprint(self) -> dict[str, list[int]]:
+        rows: dict[str, list[int]] = {}
+        for row, fingerprint in enumerate(self.fingerprints):
+            rows.setdefault(fingerprint, []).append(row)
+        return rows
+
+    def rows_of(self, mark: str) -> list[int]:
+        if mark.startswith(FINGERPRINT):
+            return self._by_fingerprint.get(mark, [])
+        row = self._by_name.get(mark.removeprefix(ID))
+        return [] if row is None or (mark.startswith(ID) and self.has_row_numbers) else [row]
+
+    def rows(self, marks: Iterable[str]) -> list[int]:
+        return [row for mark in marks for row in self.rows_of(mark)]
+
+    def bind(self, names: Collection[str]) -> Bound:
+        """The marks of those of these records that are here."""
+        named = {name: self._by_name[name] for name in names if name in self._by_name}
+        if self.has_row_numbers:
+            return {name: [self.fingerprints[row]] for name, row in named.items()}
+        bound, rows = {name: [ID + name] for name in named}, set(named.values())
+        for name, row in named.items() if self.fingerprints else ():
+            # Values that someone else has too would take that person's record along.
+            if rows.issuperset(self._by_fingerprint[self.fingerprints[row]]):
+                bound[name].append(self.fingerprints[row])
+        return bound
