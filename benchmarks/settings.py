@@ -39,3 +39,15 @@ SETTINGS = {
     "digits": Setting("digits", "cnn", 6, 0.5, 30, SMALL),
     "digits-batchnorm": Setting("digits", "resnet8", 6, 0.5, 20, SMALL),
 }
+PRESETS = {
+    "cpu": [
+        *["fashion/poisoned-client", "fashion/clean-client"],
+        *["fashion/poisoned-records", "fashion/class"],
+        "fashion-iid/three-clients",
+        *["fashion-partial/poisoned-client", "fashion-partial/five-requests"],
+        *["cifar/poisoned-client", "cifar-iid/clean-records"],
+        "breast-cancer/poisoned-client",
+        *["fashion-long/poisoned-client", "cifar-long/poisoned-client"],
+    ],
+    "gpu": ["resnet18/poisoned-client", "resnet18/clean-records", "resnet18/class"],
+}

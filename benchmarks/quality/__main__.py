@@ -10,19 +10,8 @@ from benchmarks.federations import Case
 from benchmarks.quality import pages
 from benchmarks.quality.rivals import RIVALS
 from benchmarks.quality.trials import YARDSTICKS, Trial
+from benchmarks.settings import PRESETS
 
-PRESETS = {
-    "cpu": [
-        *["fashion/poisoned-client", "fashion/clean-client"],
-        *["fashion/poisoned-records", "fashion/class"],
-        "fashion-iid/three-clients",
-        *["fashion-partial/poisoned-client", "fashion-partial/five-requests"],
-        *["cifar/poisoned-client", "cifar-iid/clean-records"],
-        "breast-cancer/poisoned-client",
-        *["fashion-long/poisoned-client", "cifar-long/poisoned-client"],
-    ],
-    "gpu": ["resnet18/poisoned-client", "resnet18/clean-records", "resnet18/class"],
-}
 TUNING_SEED = 100
 
 

@@ -1,6 +1,5 @@
 """The quality benchmark's tables and plots."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,11 +45,6 @@ def _count(outcomes: Iterable[bool]) -> str:
     return f"{sum(seen)} of {len(seen)}"
 
 
-def _verdicts(runs: Runs) -> str:
-    counts = Counter(row["verdict"] for _, row in runs if "verdict" in row)
-    return ", ".join(f"{count} {verdict}" for verdict, count in sorted(counts.items()))
-
-
 def summary(results: Sequence[Result]) -> str:
     methods = _by_method(results)
     ours = {id(result): result.gap(row) for result, row in methods["auto"]}
@@ -61,11 +55,10 @@ def summary(results: Sequence[Result]) -> str:
             f"{mean(ours[id(result)] for result, _ in runs):.1f}",
             _count(lands(row, result.yardsticks) for result, row in runs),
             f"{median(result.compute(row) for result, row in runs):.1f}%",
-            _verdicts(runs),
         ]
         for name, runs in methods.items()
     ]
-    header = ["", "Gap", "`auto`'s gap on the same requests", "Lands", "Compute", "Verdicts"]
+    header = ["", "Gap", "`auto`'s gap on the same requests", "Lands", "Compute"]
     return table(header, sorted(lines, key=lambda line: float(line[1])))
 
 
@@ -128,14 +121,13 @@ def _papers_columns(results: Sequence[Result]) -> str:
             f"{mean(row['seconds'] for _, row in runs):.1f}",
             f"{mean(row['flops'] for _, row in runs) / 1e9:.1f}",
             f"{mean(row['exchanges'] for _, row in runs):.0f}",
-            _verdicts(runs),
         ]
 
     retrained = [(result, row) for result in results for row in result.yardsticks]
     lines = [line("Retraining (range)", retrained, spreads=True)]
     lines += [line(name, runs) for name, runs in _by_method(results).items()]
     costs = ["Seconds", "GFLOPs", "Exchanges"]
-    return table(["", *COLUMNS.values(), "Gap", *costs, "Verdicts"], lines)
+    return table(["", *COLUMNS.values(), "Gap", *costs], lines)
 
 
 def by_scenario(results: Sequence[Result]) -> str:

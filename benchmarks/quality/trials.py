@@ -10,13 +10,12 @@ from typing import Any
 from benchmarks.federations import Case, cached
 from benchmarks.quality.measures import Measures, gap
 from benchmarks.quality.rivals import RIVALS, Rival
-from fedforget.ml.audit.run import audit
 from fedforget.ml.federation.context import JobContext, Unlearned
 from fedforget.ml.federation.rounds import RecordedRound
 from fedforget.ml.methods.auto import auto
 from fedforget.ml.methods.conda import conda
 from fedforget.ml.methods.fedcare import fedcare
-from fedforget.ml.models.weights import Weights, is_finite
+from fedforget.ml.models.weights import Weights
 from fedforget.protocol.parameters import AutoParameters, CondaParameters, FedcareParameters
 
 YARDSTICKS = 3
@@ -37,11 +36,6 @@ class Trial:
     @cached_property
     def measures(self) -> Measures:
         return Measures(self.case, self.scenario)
-
-    @cached_property
-    def _audit_job(self) -> JobContext:
-        """One for all methods, so that its reference is trained once."""
-        return self.case.job(self.scope)[1]
 
     def kept(self, name: str, compute: Callable[[], Any]) -> Any:
         return cached(self.case.folder / self.scenario / f"{name}.pt", compute)
@@ -76,11 +70,8 @@ class Trial:
     def row(self, name: str, method: Method) -> Row:
         def measure() -> Row:
             outcome, cost = self.run(method)
-            weights, verdict = outcome.weights, "failed"
-            if is_finite(weights):
-                verdict = audit(self._audit_job, weights, {}, exact=outcome.exact).verdict
-            later = self._later(weights) if name == "auto" else {}
-            return self.measures.of(weights) | cost | later | {"verdict": verdict}
+            later = self._later(outcome.weights) if name == "auto" else {}
+            return self.measures.of(outcome.weights) | cost | later
 
         return {"method": name, **self.kept(name, measure)}
 

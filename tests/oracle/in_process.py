@@ -9,6 +9,7 @@ import fedforget
 from fedforget_server.app import create_app, prepare
 from fedforget_server.core.backend import Backend
 from fedforget_server.core.settings import Settings
+from fedforget_server.erasures import lifecycle, reconciler
 from tests.support.processes import TOKEN, run_next_job
 
 
@@ -20,8 +21,10 @@ class InProcess(contextlib.ExitStack):
     def __init__(self, folder):
         super().__init__()
         self._empty, self.home = folder / "empty", folder / "home"
-        self.backend = _backend(self._empty)
+        self.backend = _backend(self.home)
         prepare(self.backend)
+        self.backend.database.engine.dispose()
+        shutil.copytree(self.home, self._empty)
         self._app = create_app(self.backend)
         self._app.router.lifespan_context = lambda _: contextlib.nullcontext()  # no chores
         self.http = self.enter_context(
@@ -34,11 +37,12 @@ class InProcess(contextlib.ExitStack):
         self.backend.database.engine.dispose()
         shutil.rmtree(self.home, ignore_errors=True)
         shutil.copytree(self._empty, self.home)
-        self.restart()
 
-    def restart(self):
+    def crash_and_restart(self, model):
+        """A worker dies holding the next job, and all connections are lost."""
+        lifecycle.claim(self.backend, model.name)
         self.backend.database.engine.dispose()
-        self._app.state.backend = self.backend = _backend(self.home)
+        reconciler.reclaim(self.backend, every_lease=True)
 
     def run_next_job(self, model):
         return run_next_job(self.backend, model)

@@ -223,8 +223,7 @@ class Erasures(RuleBasedStateMachine):
     def cancel_or_retry(self, pick, action, at_once):
         if case := self.chosen(pick):
             with may_be_refused(
-                *("already-promoted", "still-running", "method-unavailable", "nothing-left"),
-                *("purged", "cancelled"),
+                "already-promoted", "still-running", "method-unavailable", "nothing-left", "purged"
             ):
                 getattr(case.request, action)()
             if at_once:
@@ -264,7 +263,7 @@ class Erasures(RuleBasedStateMachine):
 
     @rule()
     def restart(self):
-        self.server.restart()
+        self.server.crash_and_restart(self.model)
 
     # What the officer checks.
 
@@ -357,4 +356,6 @@ class Erasures(RuleBasedStateMachine):
     @invariant()
     def no_job_fails_without_cause(self):
         for error in (case.request.info.error for case in self.cases):
-            assert error is None or "cannot run" in error or "records left" in error, error
+            assert not error or any(
+                c in error for c in ("cannot run", "records left", "5 times")
+            ), error

@@ -69,3 +69,14 @@ def test_a_round_that_can_never_be_stored_stops_training(tiny, recorder):
     recorder.record("run", 1, {"a": (broken, 1)}, broken)
     with pytest.raises(FedforgetError, match="NaN"):
         recorder.flush()
+
+
+def test_a_round_that_is_recorded_before_any_weights_were_adopted_keeps_its_rate(
+    server, tiny, tmp_path
+):
+    tiny.train("a", "b")
+    recorder, updates = Recorder(server.service.model(tiny.name), tmp_path), tiny.updates("a", "b")
+    recorder.record("run", 1, updates, updates["a"][0], lr=0.25)
+    recorder.flush()
+    recorder.close()
+    assert [(past.run, past.lr) for past in tiny.model.rounds()][1:] == [("run", 0.25)]

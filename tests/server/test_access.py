@@ -33,7 +33,8 @@ RULES = {
         ),
         (
             OPERATOR,
-            """register_model set_retention readmit_client upload_checkpoint download_checkpoint
+            """register_model declare set_retention readmit_client
+            upload_checkpoint download_checkpoint
             upload_update upload_result commit_round abandon_round upload_dataset upload_holdout
             upload_probe create_unlearn_request download_result open_scope_commitment
             cancel_request retry_request promote_request purge_request extend_deadline
@@ -41,7 +42,8 @@ RULES = {
         ),
         (
             SITE,
-            """get_enrolment heartbeat acknowledge_exclusions get_work download_input
+            """get_enrolment heartbeat describe_site_data acknowledge_exclusions get_work
+            download_input
             upload_tensors reply""",
         ),
     ]
@@ -77,6 +79,7 @@ def test_a_token_reaches_nothing_of_other_models(server, tiny):
     ids = {"model": tiny.name, "request_id": request.id, "job_id": request.job_id}
     ids |= {"checkpoint_id": tiny.model.head, "number": 9, "client": "a", "name": "x"}
     bodies = {
+        "declare": {"clean_start": True},
         "set_retention": {"keep_deltas": False},
         "readmit_client": {"reason": "x"},
         "extend_deadline": {"months": 1, "reason": "x"},

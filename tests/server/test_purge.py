@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from sqlalchemy import text
 
 from fedforget.evidence.verification import verify_file
+from fedforget_server.core.database import Table
 from fedforget_server.core.storage.stores import S3Store
 from fedforget_server.erasures import purge as purges
 from tests.support.checks import read_sums, refused, stored_keys
@@ -17,7 +18,7 @@ ANYWAY = {"override_reason": "for the test"}
 
 
 def everything_stored(server, request):
-    """Every version of every object, and the database's own files (less Postgres's WAL)."""
+    """Every version of every object, and the database's own files, its write-ahead log too."""
     store, roots = server.backend.store, [server.backend.settings.folder]
     contents = []
     if isinstance(store, S3Store):
@@ -26,7 +27,7 @@ def everything_stored(server, request):
             contents.append(store.client.get_object(bucket_name=store.bucket, **where).read())
         with server.backend.database.engine.connect() as connection:
             connection.execute(text("CHECKPOINT"))
-        roots.append(request.getfixturevalue("stack").folder / "postgres" / "base")
+        roots.append(request.getfixturevalue("stack").folder / "postgres")
     files = [path for root in roots for path in root.rglob("*") if path.is_file()]
     return [*contents, *(path.read_bytes() for path in files)]
 
@@ -142,6 +143,9 @@ def test_an_interrupted_purge_has_no_receipt_until_it_is_resumed(
         with pytest.raises(OSError, match="down"):
             purges.purge(server.backend, promoted.id, "admin", dry_run=False)
     assert server.http.get(f"/unlearn-requests/{promoted.id}/receipt").status_code == 409
+    for upload in (lambda: tiny.host("a"), lambda: tiny.model.upload_checkpoint(tiny.net)):
+        with refused(409, "purge-unfinished", promoted.id):
+            upload()
 
     assert promoted.purge() == promoted.purge()
     gone = before - stored_keys(server, tiny)
@@ -167,7 +171,7 @@ def test_purged_records_cannot_be_uploaded_again(server, tiny):
     request.purge()
     with refused(409, "forgotten-records", "1 of the records"):
         tiny.host("a")
-    assert tiny.model.forget(client="a", ids=["a-3"]).id == request.id
+    assert server.finish(tiny.model, client="a", ids=["a-3"]).report()["exact"]
 
 
 @pytest.mark.parametrize("method", ["auto", "fedcare"])
@@ -195,3 +199,87 @@ def test_a_backdoor_and_then_a_class_go_and_neither_comes_back(
     assert federation.backdoor_success(head) < 0.1
     assert federation.accuracy(head, sevens) == 0
     assert federation.accuracy(head, federation.test[federation.test.labels != 7]) > 0.93
+
+
+def objects_of(server, tiny):
+    return [(server.backend.store.folder / key).read_bytes() for key in stored_keys(server, tiny)]
+
+
+def test_a_result_that_was_retried_does_not_survive(server, tiny):
+    tiny.train("a", "b", "c")
+    request = server.finish(tiny.model, clients=["a"])
+    first_try = request.info.checkpoint_id
+    request.retry()
+    server.run_next_job(tiny.model)
+    request.promote(**ANYWAY)
+
+    [kept] = [each.checkpoints for each in request.purge().remains if each.checkpoints]
+
+    assert server.http.get(f"/checkpoints/{first_try}/file").status_code == 410
+    assert (
+        [c.id for c in tiny.model.checkpoints() if not c.purged]
+        == kept
+        == [tiny.model.refresh().head]
+    )
+
+
+def test_the_leavers_records_go_from_the_holdout_and_probes_too(server, tiny):
+    own, unseen, labels = torch.randn(12, 4), torch.randn(12, 4), torch.arange(12) % 3
+    tiny.model.upload_dataset("a", own, labels)
+    tiny.host("b")
+    tiny.model.upload_holdout(torch.cat([unseen, own[:3]]), torch.cat([labels, labels[:3]]))
+    tiny.model.upload_probe("theirs", own[5:], (labels[5:] + 1) % 3)
+    tiny.train("a", "b")
+    request = server.finish(tiny.model, clients=["a"], method="retrain")
+    request.promote(**ANYWAY)
+
+    destroyed = {items.kind: items.count for items in request.purge().destroyed}
+
+    stored = b"".join(objects_of(server, tiny))
+    assert not any(as_bytes(record) in stored for record in own)
+    assert all(as_bytes(record) in stored for record in unseen)
+    assert destroyed["copies in the hold-out and probes"] == 10
+
+
+def test_cancelled_and_overlapping_requests_lose_their_ids_and_words(server, tiny):
+    tiny.host("a"), tiny.host("b"), tiny.train("a", "b")
+    tiny.model.forget(client="a", ids=["a-10", "a-2"], reason="Ms Berg wrote").cancel()
+    request = server.finish(tiny.model, client="a", ids=["a-10"], method="retrain")
+    request.promote(**ANYWAY)
+    still_open = server.finish(tiny.model, client="a", ids=["a-10", "a-3"], reason="Ms Berg rang")
+    unrelated = server.finish(tiny.model, client="a", ids=["a-4"], reason="Mr Ek wrote")
+
+    request.purge()
+
+    stored = b"".join(objects_of(server, tiny))
+    assert (b"a-10" in stored, b"Ms Berg" in stored) == (False, False)
+    assert unrelated.refresh().info.reason == "Mr Ek wrote"
+    still_open.promote(**ANYWAY)
+    assert still_open.purge().destroyed
+
+
+def test_a_site_that_no_longer_holds_a_class_loses_the_deltas_in_which_it_did(server, tiny):
+    tiny.host("b")
+    start, updates = tiny.head()["3.weight"], tiny.train("a", "b")
+    tiny.model.upload_dataset("a", torch.randn(20, 4), 1 + torch.arange(20) % 2)
+    request = server.finish(tiny.model, classes=[0], method="retrain")
+    request.promote(**ANYWAY)
+    delta = as_bytes(updates["a"][0]["3.weight"] - start)
+    assert any(delta in content for content in objects_of(server, tiny))
+    request.purge()
+    assert not any(delta in content for content in objects_of(server, tiny))
+
+
+def test_an_open_snapshot_neither_blocks_a_purge_nor_keeps_its_words(real, request):
+    """As `pg_dump` holds one, with a lock on every table."""
+    tiny, words = Tiny(real.service), secrets.token_hex(8)
+    tiny.train("a", "b")
+    erasure = tiny.model.forget(clients=["a"], reason=words).wait()
+    erasure.promote(override_reason=words)
+    with real.backend.write() as db:
+        db.execute(text("ANALYZE"))
+    with real.backend.read() as dump:
+        dump.execute(text(f"LOCK {', '.join(Table.metadata.tables)} IN ACCESS SHARE MODE"))
+        dump.execute(text("SELECT count(*) FROM unlearn_requests"))
+        erasure.purge()
+        assert not any(words.encode() in content for content in everything_stored(real, request))

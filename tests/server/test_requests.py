@@ -30,10 +30,21 @@ def test_a_request_is_accepted_with_a_location_and_has_no_result_yet(server, mod
         assert server.http.get(f"{answer.headers['location']}/{part}").status_code == 409
 
 
-def test_a_repeated_request_gets_the_first_result(server, model):
-    first = server.finish(model, clients=["a", "b"])
-    assert model.forget(clients=["b", "a", "a"]).id == first.id
-    assert server.finish(model, clients=["a", "b"], method="conda").report()["attempts"] == 2
+def test_a_repeated_request_is_a_case_of_its_own_and_counts_as_an_attempt(server, model):
+    first = server.finish(model, clients=["a", "b"], reference="DSR-1")
+    second = server.finish(
+        model, clients=["b", "a", "a"], reference="DSR-2", received_on=date(2020, 1, 1)
+    )
+
+    [overdue] = server.service.requests(model=model.name, overdue=True)
+    assert (overdue.id, overdue.info.reference) == (second.id, "DSR-2")
+    assert (second.report()["request"], second.report()["attempts"]) == (second.id, 2)
+    assert second.promote(**ANYWAY).requests == [first.id, second.id]
+    first.purge()
+    third = server.finish(model, clients=["a"])  # though ConDa has no history of it any more
+    assert third.report()["steps"][0]["step"] == "reuse"
+    third.promote(**ANYWAY)
+    third.purge()
 
 
 def test_exclusion_starts_at_acceptance_and_ends_with_cancel(tiny, model):
@@ -68,20 +79,23 @@ def test_a_later_request_takes_on_an_earlier_one_that_training_has_passed(
     assert second.report()["scope"]["earlier_requests_included"] == [first.id]
     first.retry()
     second.promote(**ANYWAY)
+    scope = server.http.get(f"/unlearn-requests/{first.id}/scope")
+    (tmp_path / "scope.json").write_bytes(scope.content)
     first.purge()  # its evidence is now that of the job whose result is in the model
     assert server.run_next_job(model) is None
     (key := tmp_path / "key.pem").write_text(server.service.signing_keys())
-    verify_file(
-        first.download_evidence(tmp_path / "b"), key, checkpoint=model.download_head(tmp_path / "w")
-    )
+    bundle, head = first.download_evidence(tmp_path / "b"), model.download_head(tmp_path / "w")
+    verify_file(bundle, key, checkpoint=head, scope=tmp_path / "scope.json")
+    assert (first.report()["request"], first.report()["job_of_request"]) == (first.id, second.id)
 
 
-def test_a_cancelled_request_that_others_built_on_cannot_be_revived(server, model):
+def test_a_result_that_built_on_a_cancelled_request_waits_for_a_retry_of_either(server, model):
     first, second = (server.finish(model, clients=[client]) for client in "ab")
     first.cancel()
-    with refused(409, "cancelled", "File it anew"):
-        first.retry()
-    assert second.cancel().retry().state == "queued"
+    with refused(409, "lacks-cancelled-data", first.id):
+        second.promote(**ANYWAY)
+    first.retry()
+    assert second.promote(**ANYWAY).requests == [first.id, second.id]
 
 
 def test_only_a_passed_result_is_promoted_without_a_reason(server, model):
@@ -205,12 +219,24 @@ def test_a_request_is_overdue_until_it_is_purged(server, model):
     fresh = model.forget(clients=["b"], ground="consent-withdrawn")
     assert listed(overdue=True) == listed(state="succeeded") == [late.id]
     assert listed(due_by=fresh.info.due_on) == [late.id, fresh.id]
-    assert late.extend(2, "many sites").info.due_on == date(2020, 4, 30)
-    assert listed(due_by=date(2020, 4, 29)) == []
+    with refused(409, "deadline-passed", "2020-02-29"):
+        late.extend(2, "many sites")
     late.promote(**ANYWAY)
     assert listed(overdue=True) == [late.id]
     late.purge()
     assert listed(overdue=True) == []
+
+
+def test_an_extension_needs_a_reason_and_is_never_shortened(server, model):
+    request = model.forget(clients=["a"])
+    with refused(422, "invalid-input", "reason"):
+        request.extend(1, " \t ")
+    due_on = request.extend(2, "many sites").info.due_on
+    with refused(409, "already-extended", str(due_on)):
+        request.extend(1, "fewer sites")
+
+    assert due_on == due_date(request.info.received_on, 2)
+    assert (request.refresh().info.due_on, request.info.extension_reason) == (due_on, "many sites")
 
 
 def test_a_checkpoint_from_elsewhere_cannot_bring_back_an_earlier_erasure(server, federation):
@@ -227,6 +253,8 @@ def test_a_checkpoint_from_elsewhere_cannot_bring_back_an_earlier_erasure(server
     assert verdict() == "failed"
     earlier.promote()
     assert verdict() == "inconclusive"
+    with refused(409, "overtaken"):
+        server.finish(model, **request).promote(**ANYWAY)
 
 
 def test_conda_goes_back_to_the_head_when_the_pending_result_was_retrained(server, tiny, model):

@@ -57,3 +57,20 @@ class Tokens(nn.Module):
 
 def tokens():
     return Tokens()
+
+
+class Scaled(nn.Module):
+    """It standardises its inputs itself, with a mean that has to come from somebody's data."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(64))
+        self.register_buffer("positions", torch.arange(64))
+        self.layers = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
+
+    def forward(self, inputs):
+        return self.layers(inputs.flatten(1) - self.mean)
+
+
+def scaled():
+    return Scaled()

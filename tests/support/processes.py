@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[2]
 TOKEN = "the-tests-admin-token"
 FACTORIES = [
     f"tests.support.networks:{name}"
-    for name in ("tied", "convolutional_head", "pretrained", "tokens")
+    for name in ("tied", "convolutional_head", "pretrained", "tokens", "scaled")
 ]
 
 

@@ -41,16 +41,16 @@ def test_after_kill_9_retraining_resumes_to_the_same_result(federation, tmp_path
 
 def test_cancel_stops_running_work_and_leaves_nothing(embedded, federation):
     model = federation.record(embedded.service)
-    keys = stored_keys(embedded, model)
+    before = len(stored_keys(embedded, model)) + 1  # and the request's scope
     request = model.forget(**LONG | {"parameters": {"rounds": 100_000}})
-    wait_until(lambda: stored_keys(embedded, model) != keys)
+    wait_until(lambda: len(stored_keys(embedded, model)) > before)
 
     with pytest.raises(JobError, match="cancelled"):
         request.cancel().wait()
     tiny = Tiny(embedded.service)
     tiny.train("a", "b")
     tiny.model.forget(clients=["a"]).wait(60)  # the one worker is free again
-    wait_until(lambda: stored_keys(embedded, model) == keys, 10)
+    wait_until(lambda: len(stored_keys(embedded, model)) == before, 10)
 
 
 def test_a_worker_that_lost_its_lease_publishes_nothing(server, tiny):

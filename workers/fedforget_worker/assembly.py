@@ -1,7 +1,6 @@
 """From an assignment to the model, sites and data that its job runs on."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 from functools import cache, partial
 
 import torch
@@ -13,12 +12,11 @@ from fedforget.ml.models.network import Network, allowed_architectures
 from fedforget.ml.models.records import Records
 from fedforget.ml.models.weights import Weights
 from fedforget.ml.unlearning import Unlearning
-from fedforget.protocol import assumptions
-from fedforget.protocol.findings import Assumption
 from fedforget.protocol.marks import fingerprints
 from fedforget_server.erasures.assignments import Assignment, file_of
 from fedforget_worker.cache import StoredCache
 from fedforget_worker.files import Files
+from fedforget_worker.given import assumptions_of
 from fedforget_worker.progress import ProgressReporter
 from fedforget_worker.remote_sites import Dispatcher, RemoteSite
 
@@ -92,7 +90,7 @@ def assemble(
         cache=StoredCache(assignment, files),
         report=ProgressReporter(assignment),
     )
-    given = list(_assumptions(assignment, federation, left_out if holdout else None))
+    given = list(assumptions_of(assignment, federation, left_out if holdout else None))
     return Unlearning(job, assignment.parameters, audited, probes, given, plan.model.classes)
 
 
@@ -131,29 +129,3 @@ def _start(assignment: Assignment, files: Files) -> Start | None:
         found.is_finished,
         found.assumptions,
     )
-
-
-def _assumptions(
-    assignment: Assignment, federation: Federation, copies: int | None
-) -> Iterator[Assumption]:
-    """Those that the audit cannot know of. `copies` is None if there is no hold-out."""
-    plan = assignment.plan
-    if federation.census.keys() - plan.hosted.keys():
-        yield assumptions.REMOTE_SITES
-    if copies is not None:
-        note = f"{copies} of its records were copies of those to forget, and were left out."
-        yield replace(assumptions.HOLDOUT, note=note if copies else "")
-    if assignment.has_unchecked_ids:
-        note = "Their site did not answer, so nobody has checked them. Start it, then retry."
-        yield replace(assumptions.RECORD_IDS, status="in-doubt", note=note)
-    elif assignment.has_records_out_of_sight:
-        note = (
-            "Their site no longer has records with those values, and has only row numbers for ids, "
-            "so it may hold them in another form. Start it on the file that they were in."
-        )
-        yield replace(assumptions.RECORD_IDS, status="in-doubt", note=note)
-    elif plan.forget.records:
-        yield replace(assumptions.RECORD_IDS, note="Each was found at its site.")
-    if assignment.upload and any(row.promoted_checkpoint_id for row in plan.exclusions):
-        note = "That can no longer be tested. Retraining here would settle it."
-        yield replace(assumptions.UPLOAD, status="in-doubt", note=note)

@@ -15,6 +15,7 @@ REMOTE_SITES = Assumption(
     "remote-sites", "Remote sites did as they were told, and said what is so."
 )
 OWN_DATA = Assumption("own-data", "Each site serves the records that it trained on.")
+NO_COPIES = Assumption("no-copies", "No site that stays holds the same records.")
 RECORD_IDS = Assumption("record-ids", "The request's ids name the records that are meant.")
 HOLDOUT = Assumption("hold-out", "The hold-out is no client's data.")
 MODEL_CODE = Assumption(

@@ -77,7 +77,7 @@ class Assumption:
 
     name: str
     statement: str
-    # "trusted": no test exists. "untested": one does, and could not be run.
+    # "trusted": no test exists. "untested": one does, and it could not be run or did not settle it.
     status: Literal["tested", "trusted", "untested", "in-doubt"] = "trusted"
     note: str = ""
 

@@ -18,10 +18,12 @@ class Use:
     withheld: Scope = field(default_factory=Scope)
     edited: Scope = field(default_factory=Scope)  # what an audited edit has aimed at since
 
-    def touches(self, scope: Scope) -> bool:
+    def touches(self, scope: Scope, apart_from: Scope) -> bool:
+        left = scope - apart_from
         if self.clients is None:
-            return bool(scope)
-        return bool(scope.named_clients & self.clients or (scope.classes and self.clients))
+            return bool(left)
+        clients = self.clients - apart_from.clients
+        return bool(left.named_clients & clients or (left.classes and clients))
 
 
 Provenance = Collection[Use]
@@ -33,10 +35,9 @@ def exposure(provenance: Provenance, scope: Scope) -> Exposure:
     """How much weights with this provenance have had to do with the data in `scope`."""
     worst: Exposure = "never"
     for use in provenance:
-        seen = scope - use.withheld
-        if use.touches(seen - use.edited):
-            return "present"
-        if use.touches(seen):
+        if use.touches(scope, use.withheld):
+            if not use.edited or use.touches(scope, use.withheld | use.edited):
+                return "present"
             worst = "edited"
     return worst
 

@@ -11,13 +11,14 @@ from benchmarks.federations import Case
 from fedforget.ml.audit import rules
 from fedforget.ml.audit.rules import Subject
 from fedforget.ml.audit.run import audit
+from fedforget.ml.audit.verdict import decide
 from fedforget.ml.federation.context import split_holdout
 from fedforget.ml.measures import statistics
 from fedforget.ml.methods.retrain import retrain
-from fedforget.protocol.findings import Estimate
+from fedforget.protocol.findings import Estimate, Utility
 from fedforget.protocol.scope import Scope
 from tests.support.federation import Federation
-from tests.support.jobs import job_for, records_scope
+from tests.support.jobs import job_for, made_by, records_scope
 
 OSLO = Scope(clients=frozenset(["oslo"]))
 
@@ -34,15 +35,15 @@ def test_no_placebo_passes_and_retraining_does_within_six_rounds(scenario, tmp_p
 
 def test_a_clean_client_cannot_hide_behind_a_poisoned_one(federation):
     job = job_for(federation, Scope(clients=frozenset(["oslo", "lyon"])))
-    findings = audit(job, retrain(job).weights, {}, exact=False)
+    findings = audit(job, retrain(job).weights, {})
     assert findings.verdict == "inconclusive"
     assert "No test finds the data of a client in the original" in findings.reasons[0]
 
 
 def test_a_few_records_are_not_scored_and_only_exactness_settles_them(federation):
     job = job_for(federation, records_scope("oslo", federation.poisoned_ids[:3]))
-    weights = retrain(job).weights
-    findings = audit(job, weights, {}, exact=False)
+    weights, ledger = made_by(retrain, job)
+    findings = audit(job, weights, {})
 
     assert (findings.verdict, findings.checks, findings.accuracy.forgotten) == (
         "inconclusive",
@@ -50,8 +51,8 @@ def test_a_few_records_are_not_scored_and_only_exactness_settles_them(federation
         {},
     )
     assert "too few records" in findings.reasons[0]
-    assert audit(job, weights, {}, exact=True).verdict == "passed"
-    assert audit(job, job.untrained("wrecked"), {}, exact=True).verdict == "failed"
+    assert audit(job, weights, {}, ledger).verdict == "passed"
+    assert audit(job, job.untrained("wrecked"), {}, ledger).verdict == "failed"
 
 
 def test_without_sites_a_probe_can_fail_a_result_but_not_pass_one(federation):
@@ -59,8 +60,8 @@ def test_without_sites_a_probe_can_fail_a_result_but_not_pass_one(federation):
     job.federation.sites = {}
     probes = {"trigger": federation.backdoor.probe(federation.test)}
 
-    assert audit(job, federation.original, probes, exact=False).verdict == "failed"
-    assert audit(job, retrained, probes, exact=False).verdict == "inconclusive"
+    assert audit(job, federation.original, probes).verdict == "failed"
+    assert audit(job, retrained, probes).verdict == "inconclusive"
 
 
 def test_losing_a_class_that_only_the_leaver_held_is_not_damage():
@@ -71,10 +72,12 @@ def test_losing_a_class_that_only_the_leaver_held_is_not_damage():
     federation.original = federation.rounds[-1][1]
     job = job_for(federation, OSLO)
 
-    findings = audit(job, retrain(job).weights, {}, exact=True)
+    weights, ledger = made_by(retrain, job)
+    findings = audit(job, weights, {}, ledger)
 
     assert findings.accuracy.test["result"].value < findings.accuracy.test["original"].value - 0.08
-    assert findings.utility.outcome == "kept"
+    assert (findings.verdict, findings.utility.without_records) == ("passed", ["8", "9"])
+    assert 'No record of class "8", "9" stays' in findings.reasons[0]
 
 
 def test_methods_and_the_audit_share_no_holdout_record(federation):
@@ -103,18 +106,18 @@ rates = st.builds(
 strong = st.just(statistics.rate(95, 100)) | rates
 
 
-@given(strong, rates, st.none() | rates, st.floats(-0.1, 0.2))
-def test_a_pass_needs_a_signal_that_is_gone_and_stays_gone(original, result, relapsed, drop):
+@given(strong, rates, st.none() | rates, st.sampled_from(["kept", "unclear", "damaged"]))
+def test_a_pass_needs_a_signal_that_is_gone_and_stays_gone(original, result, relapsed, quality):
     subject, rule = Subject("client", "a"), rules.MEMBERSHIP_RULES["implausible-labels"]
     scores = {"original": original, "result": result} | ({"relapsed": relapsed} if relapsed else {})
-    utility = rules.judge_utility("hold-out", Estimate(drop, drop - 0.01, drop + 0.01, 1000))
+    utility = Utility("hold-out", Estimate(0.01, 0, 0.02, 1000), 0.02, quality)
 
-    verdict, reasons = rules.decide(
+    verdict, reasons = decide(
         [subject.judged("implausible-labels", scores, rule)], {subject: None}, utility, exact=False
     )
 
     is_gone = relapsed is not None and all(
         e.high < 0.18 and e.value <= 0.08 for e in (result, relapsed)
     )
-    assert (verdict == "passed") == (original.low > 0.25 and is_gone and drop <= 0.05)
+    assert (verdict == "passed") == (original.low > 0.25 and is_gone and quality == "kept")
     assert reasons

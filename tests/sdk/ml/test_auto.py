@@ -22,7 +22,7 @@ from fedforget.protocol.parameters import AutoParameters
 from fedforget.protocol.scope import Scope, Selection
 from fedforget.protocol.spec import Training
 from tests.support.federation import trained
-from tests.support.jobs import ID_KEY, job_for, records_scope
+from tests.support.jobs import ID_KEY, is_exact, job_for, records_scope
 from tests.support.processes import FACTORIES
 
 OSLO = Scope(clients=frozenset(["oslo"]))
@@ -105,10 +105,10 @@ def test_a_backdoor_goes_at_a_fraction_of_the_cost(architecture):
 
     outcome, cost = cost_of(job, AutoParameters())
 
-    assert outcome.exact
+    assert is_exact(job, job.federation.ledger)
     assert cost < 0.5  # on so few records, the checks are dear
     assert federation.backdoor_success(outcome.weights) < 0.1
-    assert federation.accuracy(outcome.weights) > federation.accuracy(job.original) - 0.02
+    assert federation.accuracy(outcome.weights) > federation.accuracy(federation.original) - 0.02
 
 
 def test_it_does_not_stop_at_the_accuracy_of_a_model_that_the_leaver_spoiled(federation):
@@ -169,7 +169,8 @@ def test_it_is_exact_with_no_recorded_rounds_and_no_holdout(federation):
 
     outcome = auto(job, AutoParameters())
 
-    assert (outcome.exact, outcome.steps[0]["checked_on"]) == (True, "retained records")
+    assert is_exact(job, job.federation.ledger)
+    assert outcome.steps[0]["checked_on"] == "retained records"
     assert federation.accuracy(outcome.weights) > 0.93
 
 

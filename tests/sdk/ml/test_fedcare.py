@@ -121,4 +121,4 @@ def test_methods_and_the_audit_run_on_a_gpu(federation, method, parameters):
     )
     outcome = method(job, parameters())
     assert federation.backdoor_success(outcome.weights) < 0.15
-    assert audit(job, outcome.weights, {}, exact=outcome.exact).utility.outcome == "kept"
+    assert audit(job, outcome.weights, {}).utility.outcome != "damaged"

@@ -28,8 +28,10 @@ from fedforget.protocol.orders import FEWEST_SCORED
 
 # Each is a multiple of the tolerance on overall accuracy, so that one setting moves them all.
 SURELY_UNDER = 2  # for the top of the overall interval
-RECALL_TOLERANCE = 5  # honest retrainings move the border between two like classes by this much
-RANKING_TOLERANCE = 1
+RANKING_TOLERANCE, RECALL_TOLERANCE = 1, 5
+# Honest retrainings put the border between like classes in different places, with one class gaining
+# what another loses. While the mean recall is kept, a class may lose this much of its own.
+TRADED_RECALL = 12.5
 
 FALSE_ALARMS = 0.025  # over all of a model's classes, from sampling alone
 MOST_OF_A_CLASS = 500  # records that a site scores
@@ -54,6 +56,7 @@ class Yardstick:
         self.holdout = holdout
         self.is_judged = holdout.has_label(frozenset(self.classes)) if holdout else torch.empty(0)
         self.is_on_holdout = bool(self.is_judged.any())
+        self._recall: dict[int, float] = {}  # the original's, once it has been measured
 
     def judge(
         self,
@@ -96,6 +99,7 @@ class Yardstick:
         for column, label in enumerate(self.classes):
             own = labels == label
             if (count := int(own.sum())) >= FEWEST_SCORED:
+                self._recall[label] = float(right[0][own].float().mean())
                 drops[label, "recall"] = utility.weighted_drop(
                     right[0][own], right[1][own], torch.ones(count)
                 )
@@ -111,6 +115,8 @@ class Yardstick:
 
         def drop(name: str) -> Estimate | None:
             told: ByModel = over_all({c: s[name] for c, s in by_client.items() if name in s})
+            if told and name.isdecimal():
+                self._recall[int(name)] = told["original"].value
             return utility.unpaired_drop(told["original"], told["result"]) if told else None
 
         overall = drop("accuracy")
@@ -120,11 +126,13 @@ class Yardstick:
         return (overall, by_class) if overall else None
 
     def _utility(self, measured_on: MeasuredOn, overall: Estimate, by_class: Drops) -> Utility:
+        recalls = [drop.value for (_, measure), drop in by_class.items() if measure == "recall"]
+        is_a_trade = sum(recalls) <= self.tolerance * len(recalls)
         losses = [
             ClassLoss(str(label), measure, corrected, allowed)
             for (label, measure), drop in by_class.items()
             if (corrected := _corrected(drop, len(by_class))).low
-            > (allowed := self._allowed(measure))
+            > (allowed := self._allowed(label, measure, is_a_trade))
         ]
         judged = Utility(
             measured_on,
@@ -139,8 +147,11 @@ class Yardstick:
             return replace(judged, outcome="damaged")
         return judged if self._is_within(overall) else replace(judged, outcome="unclear")
 
-    def _allowed(self, measure: ClassMeasure) -> float:
-        return self.tolerance * (RECALL_TOLERANCE if measure == "recall" else RANKING_TOLERANCE)
+    def _allowed(self, label: int, measure: ClassMeasure, is_a_trade: bool) -> float:
+        if measure == "ranking":
+            return self.tolerance * RANKING_TOLERANCE
+        traded = TRADED_RECALL * self._recall[label] if is_a_trade else 0
+        return self.tolerance * max(RECALL_TOLERANCE, traded)
 
     def _is_within(self, drop: Estimate) -> bool:
         return drop.value <= self.tolerance and drop.high <= SURELY_UNDER * self.tolerance

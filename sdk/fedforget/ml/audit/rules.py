@@ -16,7 +16,7 @@ LEAST_OUTPUT_GAP = 0.2  # of the way from the reference's AUC to 1
 OUTPUT_AUC_WITHOUT_REFERENCE = 0.7
 OVER_FORGOTTEN_BELOW, OVER_FORGOTTEN_FALL = 0.35, 0.15
 LINGERING_ABOVE = 0.90
-PROBE_SLACK = 0.10
+PROBE_SLACK, MOST_PROBE_EXCUSE = 0.10, 0.5
 
 # Only these can clear a subject. The others can only stand in the way.
 PROOFS = {*MEMBERSHIP_RULES, "class-output"}
@@ -92,7 +92,9 @@ def output_rule(scores: ByModel) -> Rule:
 
 def probe_rule(scores: ByModel, num_classes: int) -> Rule:
     reference = scores.get("reference")
-    threshold = max(reference.high if reference else 0, 1 / num_classes) + PROBE_SLACK
+    # A reference that matches most of a probe has been taught it too, and is no excuse.
+    unseen = min(reference.high, MOST_PROBE_EXCUSE) if reference else 0
+    threshold = max(unseen, 1 / num_classes) + PROBE_SLACK
     return Rule(threshold, threshold, threshold)
 
 

@@ -74,7 +74,7 @@ def _caveats(
             f"{absent} of the remaining clients took no part, so the result lacks their data too."
         )
     untested = [a for a in assumptions if a.status == "untested"]
-    return caveats + [f"An assumption was not tested: {_sentence(a)}" for a in untested]
+    return caveats + [f"An assumption was not confirmed: {_sentence(a)}" for a in untested]
 
 
 def _sentence(assumption: Assumption) -> str:

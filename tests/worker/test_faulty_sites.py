@@ -1,0 +1,171 @@
+"""Sites that are absent, on the wrong file, or wrong in what they send."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import fedforget
+from fedforget import JobError
+from fedforget.agent import SiteAgent
+from fedforget.ml.federation.sites.base import Reply
+from fedforget.ml.models.records import Records
+from fedforget_server.registry import datasets
+from tests.support.agents import agent_for, serving
+
+QUICK = {"method": "retrain", "parameters": {"site_deadline": 1}}
+
+
+@pytest.fixture
+def model(server, federation):
+    """Oslo's records stay at its site. The others are hosted."""
+    model = federation.record(server.service, hosted=False)
+    for name, records in federation.clients.items():
+        if name != "oslo":
+            model.upload_dataset(name, records.inputs, records.labels)
+    return model
+
+
+@pytest.fixture
+def poisoned_rows(federation):
+    return [federation.ids["oslo"].index(name) for name in federation.poisoned_ids]
+
+
+def test_ids_that_nobody_checked_do_not_pass_and_no_later_verdict_speaks_for_them(server, model):
+    server.service.create_token("site", models=[model.name], client="oslo")
+    mistyped = server.finish(model, client="oslo", ids=["osol-record-0001"], **QUICK)
+    later = server.finish(model, clients=["lyon"], **QUICK)
+
+    assert mistyped.verdict == "inconclusive"
+    assert "nobody has checked them" in mistyped.info.summary
+    assert later.report()["scope"]["earlier_requests_included"] == []
+
+
+def test_a_pass_opens_with_the_site_that_was_dropped(server, model, federation):
+    request = server.finish(model, client="lyon", ids=[0])
+    assert request.verdict == "passed"
+    assert request.info.summary.startswith("1 of the remaining clients took no part")
+
+
+def test_without_a_holdout_an_absent_site_keeps_quality_in_doubt(server, federation):
+    model = federation.record(server.service, hosted=False, holdout=False)
+    for name in ("turin", "lyon"):
+        model.upload_dataset(name, federation.clients[name].inputs, federation.clients[name].labels)
+    request = server.finish(model, clients=["oslo"])
+    assert request.verdict == "inconclusive"
+    assert "did not answer" in request.info.summary
+
+
+def test_an_agent_that_restarts_on_a_reordered_file_keeps_the_same_records_out(
+    server, model, federation, poisoned_rows
+):
+    oslo = federation.clients["oslo"]
+    with serving(agent_for(server, model, "oslo", oslo)):
+        request = server.finish(model, client="oslo", ids=poisoned_rows, **QUICK)
+    order = torch.randperm(len(oslo))
+    restarted = agent_for(server, model, "oslo", oslo[order])
+
+    assert request.verdict == "passed"
+    assert (
+        sorted({*range(len(oslo))} - {*order[restarted.retained_indices()].tolist()})
+        == poisoned_rows
+    )
+    with serving(restarted), pytest.raises(JobError, match="another order"):
+        server.finish(model, client="oslo", ids=[0], **QUICK)
+
+
+def test_an_agent_on_the_wrong_file_does_not_pass(server, model, federation, poisoned_rows):
+    oslo, other = federation.clients["oslo"], federation.test
+    with (
+        serving(agent_for(server, model, "oslo", other)),
+        pytest.raises(JobError, match=f"holds {len(other)} records"),
+    ):
+        server.finish(model, client="oslo", ids=poisoned_rows, **QUICK)
+    [request] = server.service.requests(model=model.name)
+
+    def verdict_on(records):
+        request.retry()
+        with serving(agent_for(server, model, "oslo", records)):
+            server.run_next_job(model)
+        return request.wait(0).verdict
+
+    assert verdict_on(oslo) == "passed"
+    assert verdict_on(Records.of(oslo.inputs * 1.01, oslo.labels)) == "inconclusive"
+    assert not request.report()["exact"]
+
+
+def test_two_sites_on_one_file_do_not_pass(server, model, federation):
+    with serving(agent_for(server, model, "oslo", federation.clients["lyon"])):
+        request = server.finish(model, clients=["lyon"], **QUICK)
+    assert request.verdict == "inconclusive"
+    assert "begin with the same records" in request.info.summary
+
+
+def test_only_an_operator_sees_which_ids_matched_nothing(server, model, federation):
+    agent = agent_for(server, model, "oslo", federation.clients["oslo"], federation.ids["oslo"])
+    with serving(agent), pytest.raises(JobError, match="patient-007"):
+        server.finish(model, client="oslo", ids=["patient-007"], **QUICK)
+    auditor = fedforget.connect(server.url, server.service.create_token("auditor").token)
+
+    [seen] = auditor.requests(model=model.name)
+    assert "1 of the ids match no record" in seen.info.error
+    assert "patient-007" not in seen.info.model_dump_json()
+
+
+def with_nan(reply):
+    return replace(reply, weights={n: w * torch.nan for n, w in reply.weights.items()})
+
+
+def with_a_huge_count(reply):
+    return (
+        replace(reply, summary=replace(reply.summary, examples=10**9)) if reply.weights else reply
+    )
+
+
+def with_a_short_census(reply):
+    census = reply.summary.census and replace(reply.summary.census, retained_by_class=[5])
+    return replace(reply, summary=replace(reply.summary, census=census))
+
+
+def with_a_score_over_one(reply):
+    scores = {
+        t: {m: replace(e, value=7) for m, e in s.items()} for t, s in reply.summary.scores.items()
+    }
+    return Reply(replace(reply.summary, scores=scores), reply.weights)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (with_nan, "NaN"),
+        (with_a_huge_count, "1000000000 records"),
+        (with_a_short_census, "one a class"),
+        (with_a_score_over_one, "score of 7"),
+    ],
+)
+def test_a_faulty_site_is_named(server, model, federation, spoil, words):
+    class Faulty(SiteAgent):
+        def _hand_in(self, path, reply):
+            return super()._hand_in(path, spoil(reply))
+
+    agent = agent_for(server, model, "oslo", federation.clients["oslo"], kind=Faulty)
+    with serving(agent), pytest.raises(JobError, match=f'Site "oslo" .*{words}'):
+        server.finish(model, client="lyon", ids=[0], method="retrain", parameters={"rounds": 1})
+
+
+def test_a_remote_leavers_records_are_purged_from_the_holdout(server, model, federation):
+    oslo, test = federation.clients["oslo"], federation.test
+    model.upload_holdout(
+        torch.cat([test.inputs, oslo.inputs[:9]]), torch.cat([test.labels, oslo.labels[:9]])
+    )
+    with serving(agent_for(server, model, "oslo", oslo)):
+        request = server.finish(model, clients=["oslo"], **QUICK)
+    request.promote(override_reason="for the test")
+
+    assert any("9 of its records" in each["note"] for each in request.report()["assumptions"])
+    destroyed = {items.kind: items.count for items in request.purge().destroyed}
+    assert destroyed["copies in the hold-out and probes"] == 9
+    with server.backend.read() as db:
+        [holdout] = datasets.by_name(db, model.name, "holdout").values()
+    with datasets.opened(server.backend, holdout) as file:
+        assert torch.equal(torch.from_numpy(file.read("inputs")), test.inputs)
