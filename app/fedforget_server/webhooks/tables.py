@@ -1,8 +1,10 @@
-from datetime import datetime
+from datetime import UTC, datetime
 
 from sqlalchemy.orm import Mapped, mapped_column
 
 from fedforget_server.core.database import Table, new_id, now
+
+NEVER = datetime(9999, 1, 1, tzinfo=UTC)
 
 
 class Webhook(Table):
@@ -17,3 +19,7 @@ class Webhook(Table):
     told_up_to: Mapped[int]
     failures: Mapped[int] = mapped_column(default=0)
     not_before: Mapped[datetime] = mapped_column(default=now)
+
+    @property
+    def disabled(self) -> bool:
+        return self.not_before == NEVER
