@@ -52,6 +52,9 @@ def serve(backend: Backend, host: str, port: int) -> None:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = parts.enter_context(socket.create_server((host, port), family=family))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # The kernel then drops a caller that stops reading a download, which frees its turn.
+        stall = round(1000 * backend.settings.stall_seconds)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, stall)
         if backend.settings.broker_url is None:
             parts.enter_context(_sole_owner(backend))
             if backend.database.is_sqlite:

@@ -1,6 +1,7 @@
 """The FastAPI application."""
 
 import contextlib
+import logging
 from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from fastapi import FastAPI
 from fedforget import __version__
 from fedforget.protocol.api.common import Problem
 from fedforget_server import log
+from fedforget_server.access.callers import admit_before_body
 from fedforget_server.api import (
     actions,
     audit_log,
@@ -33,15 +35,17 @@ from fedforget_server.console import (
     session_routes,
 )
 from fedforget_server.core import background, problems
-from fedforget_server.core.backend import Backend
-from fedforget_server.core.limits import BodyLimit
+from fedforget_server.core.backend import TRANSFERS_AT_ONCE, Backend
+from fedforget_server.core.bodies import BodyGuard
 from fedforget_server.core.request_log import RequestLog
 from fedforget_server.erasures import reconciler
 from fedforget_server.log import keys
 from fedforget_server.webhooks import delivery
 from fedforget_server.webhooks import routes as webhooks
 
-THREADS = 256  # each upload holds one for as long as it lasts
+logger = logging.getLogger(__name__)
+
+THREADS = TRANSFERS_AT_ONCE + 64  # so that uploads never leave other calls without one
 FEATURES = (
     *(models, clients, checkpoints, rounds, datasets),
     *(requests, actions, jobs, site, audit_log, tokens, webhooks, health),
@@ -57,6 +61,10 @@ def prepare(backend: Backend) -> None:
     """Bring the database and the store up to date. Safe beside other replicas."""
     backend.database.migrate()
     backend.store.prepare()
+    try:
+        backend.store.check_erasable()
+    except problems.ConflictError as error:  # what is stored there must still be served
+        logger.warning("%s", error)
     with backend.write() as db:
         if not keys.public_pem(db):
             keys.rotate(db, backend.settings, log.SERVICE)
@@ -67,7 +75,9 @@ def create_app(backend: Backend) -> FastAPI:
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         to_thread.current_default_thread_limiter().total_tokens = THREADS
+        backend.reserve.hold()
         with (
+            background.repeating("disk reserve", backend.reserve.hold),
             background.repeating("reconciler", reconciler.Reconciler(backend)),
             background.repeating("webhook sender", partial(delivery.deliver_due, backend)),
         ):
@@ -84,7 +94,7 @@ def create_app(backend: Backend) -> FastAPI:
         redoc_url=None,
     )
     app.state.backend = backend
-    app.add_middleware(BodyLimit, most=backend.settings.max_json_bytes)
+    app.add_middleware(BodyGuard, backend=backend, admit=admit_before_body)
     app.add_middleware(RequestLog)
     problems.install(app)
     for feature in FEATURES:

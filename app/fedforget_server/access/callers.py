@@ -1,20 +1,25 @@
 """Who is calling. A route states its rule by the type of its `caller`."""
 
 import secrets
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated
 
-from fastapi import Depends
+from fastapi import Depends, Request
+from fastapi.dependencies.models import Dependant
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from sqlalchemy import bindparam
 
 from fedforget.protocol.api.access import Role
 from fedforget_server.access import tokens
 from fedforget_server.access.tables import Token
-from fedforget_server.core.backend import Backend, BackendDep
+from fedforget_server.core.backend import Backend
+from fedforget_server.core.limits import allowance_of
 from fedforget_server.core.problems import ForbiddenError, UnauthorizedError
 
-Credentials = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
+_bearer = HTTPBearer(auto_error=False)
+Credentials = Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
 
 
 @dataclass(frozen=True)
@@ -56,9 +61,19 @@ class Allow:
     def __init__(self, *roles: Role) -> None:
         self.roles = roles
 
-    async def __call__(self, backend: BackendDep, credentials: Credentials) -> Caller:
-        secret = credentials.credentials if credentials else ""
-        return await backend.look_up(lambda: self.admit(backend, secret))
+    async def __call__(self, request: Request, credentials: Credentials) -> Caller:
+        return await self.let_in(request, credentials.credentials if credentials else "")
+
+    async def let_in(self, request: Request, secret: str) -> Caller:
+        """Once for a request, though `admit_before_body` and then the route both ask."""
+        if getattr(request.state, "rule", None) is not self:
+            allowance = allowance_of(request)
+            backend = allowance.backend
+            request.state.caller = await backend.look_up(partial(self.admit, backend, secret))
+            request.state.rule = self
+            allowance.grant(request.state.caller.id, partial(identify, backend, secret))
+        caller: Caller = request.state.caller
+        return caller
 
     def admit(self, backend: Backend, secret: str) -> Caller:
         caller = identify(backend, secret)
@@ -69,6 +84,19 @@ class Allow:
                 f"This needs the role {' or '.join(self.roles)}; the token's is {caller.role}.",
             )
         return caller
+
+
+async def admit_before_body(request: Request) -> None:
+    """Apply the route's rule now. FastAPI would apply it only after parsing the body."""
+    for rule in _rules_of(request.scope["route"].dependant):
+        await rule(request, await _bearer(request))
+
+
+def _rules_of(dependant: Dependant) -> Iterator[Allow]:
+    for dependency in dependant.dependencies:
+        if isinstance(dependency.call, Allow):
+            yield dependency.call
+        yield from _rules_of(dependency)
 
 
 OPERATORS, READERS = Allow("admin", "operator"), Allow("admin", "operator", "auditor")

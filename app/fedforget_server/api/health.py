@@ -26,7 +26,7 @@ async def is_alive() -> str:
 
 @router.get("/readyz")
 def is_ready(backend: BackendDep) -> str:
-    """Whether the database, the store and the broker all answer."""
+    """Whether the database, the store and the broker all answer, and the disk has room."""
     with backend.read() as db:
         log.head(db)
     backend.store.prepare()
@@ -35,6 +35,10 @@ def is_ready(backend: BackendDep) -> str:
             connection.ensure_connection(max_retries=0)
     except OperationalError as error:
         raise UnavailableError("unavailable", "The broker is not available.") from error
+    if not backend.reserve.has_room():
+        raise UnavailableError(
+            "disk-full", "The server's disk is full. Uploads are refused until space is freed."
+        )
     return "ok"
 
 

@@ -7,14 +7,12 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Request, Response
-from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, RedirectResponse
 from fastapi.routing import APIRoute
 from jinja2 import Environment, PackageLoader
 
 from fedforget_server.access.callers import OPERATORS, READERS, Allow, Caller
-from fedforget_server.core.backend import BackendDep
 from fedforget_server.core.problems import (
     ForbiddenError,
     RefusalError,
@@ -63,14 +61,14 @@ def check_same_site(request: Request) -> None:
 
 
 def _signed_in(rule: Allow) -> Callable[..., Coroutine[Any, Any, Visitor]]:
-    async def visitor(request: Request, backend: BackendDep) -> Visitor:
+    async def visitor(request: Request) -> Visitor:
         token = request.cookies.get(COOKIE, "")
-        caller = await run_in_threadpool(rule.admit, backend, token)
+        caller = await rule.let_in(request, token)
         csrf = hmac.digest(token.encode(), b"csrf", "sha256").hex()
         request.state.visitor = found = Visitor(caller, csrf)
         if request.method == "POST":
             check_same_site(request)
-            sent = str((await request.form()).get("csrf"))
+            sent = str((await request.form(max_files=0)).get("csrf"))
             if not secrets.compare_digest(sent.encode(), csrf.encode()):
                 raise ForbiddenError("bad-form", "This form is out of date. Load its page again.")
         return found

@@ -3,19 +3,25 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Annotated, TypeVar
 
 from celery import Celery
 from fastapi import Depends, Request
+from sqlalchemy.orm import Session
 
+from fedforget_server.core import broker
 from fedforget_server.core.database import Database
 from fedforget_server.core.rate import RateLimit
 from fedforget_server.core.settings import Settings
+from fedforget_server.core.shares import Shares
 from fedforget_server.core.storage.blobs import Blobs
+from fedforget_server.core.storage.reserve import Reserve
 from fedforget_server.core.storage.stores import FolderStore, S3Store, Store
 
 DATABASE_FILE = "fedforget.db"
+TRANSFERS_AT_ONCE = 192  # each upload holds a thread for as long as it lasts
 
 Value = TypeVar("Value")
 
@@ -31,16 +37,24 @@ class Backend:
             else f"sqlite:///{folder / DATABASE_FILE}"
         )
         self.store: Store = (
-            S3Store(settings.store_url.get_secret_value())
+            S3Store(settings.store_url.get_secret_value(), settings.store_credentials)
             if settings.store_url
             else FolderStore(folder / "objects")
         )
         self.blobs = Blobs(self.database, self.store, folder / "scratch")
+        self.reserve = Reserve(folder, settings.reserve_bytes)
         self.rate_limit = RateLimit(settings.max_requests_per_second)
-        self.read, self.write = self.database.read, self.database.write
-        self.signals = self.database.signals
+        self.transfers = Shares("transfers", settings.max_transfers_per_token, TRANSFERS_AT_ONCE)
+        self.read, self.signals = self.database.read, self.database.signals
+        self._celery_settings = broker.celery_settings(
+            settings.broker_url.get_secret_value() if settings.broker_url else None
+        )
         # Threads beyond those that wait on a network only fight over the interpreter.
         self._lookups = ThreadPoolExecutor(1 if self.database.is_sqlite else 4, "lookup")
+
+    def write(self) -> AbstractContextManager[Session]:
+        self.reserve.release_if_full()
+        return self.database.write()
 
     async def look_up(self, read: Callable[[], Value]) -> Value:
         """For the brief reads that every call and every poll makes."""
@@ -48,20 +62,8 @@ class Backend:
 
     @cached_property
     def celery(self) -> Celery:
-        broker = self.settings.broker_url
-        app = Celery(
-            "fedforget", broker=broker.get_secret_value() if broker else "memory://localhost"
-        )
-        app.conf.update(
-            accept_content=["json"],
-            task_ignore_result=True,
-            task_publish_retry=False,  # the reconciler sends it again
-            worker_prefetch_multiplier=1,
-            worker_enable_remote_control=False,
-            broker_connection_max_retries=None,
-            broker_transport=None if broker else "fedforget_server.core.memory_broker:Transport",
-            broker_transport_options={"socket_connect_timeout": 2, "max_retries": 0},
-        )
+        app = Celery("fedforget")
+        app.conf.update(self._celery_settings)
         return app
 
 

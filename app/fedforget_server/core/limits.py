@@ -1,39 +1,38 @@
-"""A cap on request bodies, applied before they are read."""
+"""What one HTTP call may use. It starts with little, and gets more once its token is known."""
 
-from starlette.datastructures import Headers
-from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
 
-BODY_LIMIT = "body_limit"
+from fastapi import Request
+
+from fedforget_server.core.backend import Backend
+from fedforget_server.core.shares import Shares
+
+ANONYMOUS_BYTES = 4096  # enough for the sign-in form
 
 
-class BodyLimit:
-    """Holds every body to `most` bytes. A route that streams sets its own limit in the state."""
+@dataclass
+class Allowance:
+    backend: Backend
+    until_answered: AsyncExitStack
+    most_bytes: int = ANONYMOUS_BYTES
+    caller_id: str | None = None
+    check_token: Callable[[], object] = lambda: None  # raises once the token has been revoked
+    _turns: set[Shares] = field(default_factory=set)
 
-    def __init__(self, app: ASGIApp, most: int) -> None:
-        self.app, self.most = app, most
+    def grant(self, caller_id: str, check_token: Callable[[], object]) -> None:
+        self.caller_id, self.check_token = caller_id, check_token
+        self.most_bytes = self.backend.settings.max_json_bytes
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            await self.app(scope, receive, send)
-            return
-        state = scope.setdefault("state", {})
-        declared = int(Headers(scope=scope).get("content-length", 0))
-        received = 0
+    async def take_turn(self, shares: Shares) -> None:
+        """The turn lasts until the answer has been sent."""
+        if self.caller_id and shares not in self._turns:
+            self._turns.add(shares)
+            if await self.until_answered.enter_async_context(shares.turn(self.caller_id)):
+                await self.backend.look_up(self.check_token)
 
-        def check(size: int) -> None:
-            most = state.get(BODY_LIMIT, self.most)
-            if size > most:
-                raise HTTPException(
-                    413, f"The body is larger than the {most:,} bytes allowed. Nothing was stored."
-                )
 
-        async def limited() -> Message:
-            nonlocal received
-            check(declared)
-            message = await receive()
-            received += len(message.get("body", b""))
-            check(received)
-            return message
-
-        await self.app(scope, limited, send)
+def allowance_of(request: Request) -> Allowance:
+    allowance: Allowance = request.state.allowance
+    return allowance

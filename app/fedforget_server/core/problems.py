@@ -17,10 +17,13 @@ from urllib3.exceptions import HTTPError
 
 from fedforget.errors import FedforgetError
 from fedforget.protocol.api.common import Problem
+from fedforget_server.core.json_check import FAULTS_SHOWN
 
 log = logging.getLogger(__name__)
 
 PROBLEM_JSON = "application/problem+json"
+LONGEST_FAULT = 300  # a fault can quote a key of any length
+OUTAGES = (OperationalError, InternalError, OSError, MinioException, HTTPError)
 
 
 class RefusalError(FedforgetError):
@@ -41,6 +44,10 @@ class ForbiddenError(RefusalError):
 
 class NotFoundError(RefusalError):
     status = HTTPStatus.NOT_FOUND
+
+
+class TooSlowError(RefusalError):
+    status = HTTPStatus.REQUEST_TIMEOUT
 
 
 class ConflictError(RefusalError):
@@ -67,6 +74,10 @@ class UnavailableError(RefusalError):
     status = HTTPStatus.SERVICE_UNAVAILABLE
 
 
+class FullError(RefusalError):
+    status = HTTPStatus.INSUFFICIENT_STORAGE
+
+
 def problem(
     status: int, code: str, detail: str, headers: Mapping[str, str] | None = None
 ) -> Response:
@@ -82,9 +93,9 @@ def problem(
 def describe_faults(faults: Sequence[Mapping[str, Any]], skip: int = 0) -> str:
     """The first few of pydantic's errors. `skip` drops FastAPI's "body" or "query" from each."""
     return "; ".join(
-        f"{'.'.join(map(str, fault['loc'][skip:])) or 'request'}: "
-        f"{fault['msg'].removeprefix('Value error, ')}"
-        for fault in faults[:5]
+        f"{'.'.join(map(str, fault['loc'][skip:]))[:LONGEST_FAULT] or 'request'}: "
+        f"{fault['msg'].removeprefix('Value error, ')[:LONGEST_FAULT]}"
+        for fault in faults[:FAULTS_SHOWN]
     )
 
 
@@ -98,7 +109,12 @@ def install(app: FastAPI) -> None:
         return problem(422, "invalid-input", describe_faults(error.errors(), skip=1))
 
     @app.exception_handler(HTTPException)
-    async def from_the_framework(_: Request, error: HTTPException) -> Response:
+    async def from_the_framework(request: Request, error: HTTPException) -> Response:
+        # FastAPI calls whatever is raised while it reads a body a parsing error.
+        if isinstance(error.__cause__, RefusalError):
+            return await refused(request, error.__cause__)
+        if isinstance(error.__cause__, OUTAGES):
+            return await outage(request, error.__cause__)
         code = HTTPStatus(error.status_code).phrase.lower().replace(" ", "-")
         return problem(error.status_code, code, error.detail, error.headers)
 
@@ -113,7 +129,7 @@ def install(app: FastAPI) -> None:
         part = "database" if isinstance(error, DBAPIError) else "object store"
         return problem(503, "unavailable", f"The {part} is not available. Try again.")
 
-    for kind in (OperationalError, InternalError, OSError, MinioException, HTTPError):
+    for kind in OUTAGES:
         app.add_exception_handler(kind, outage)
 
     @app.exception_handler(Exception)

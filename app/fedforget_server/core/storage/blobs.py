@@ -107,6 +107,7 @@ class Workspace:
     def __init__(self, blobs: Blobs, model_name: str, folder: Path) -> None:
         self._blobs, self._model_name, self._folder = blobs, model_name, folder
         self._staged: list[str] = []
+        self.after_storing: Callable[[], object] = lambda: None  # may raise, to refuse the file
 
     def new_file(self) -> Path:
         return self._folder / new_id("file")
@@ -165,8 +166,28 @@ class Workspace:
         return blob
 
     def _put(self, blob: Blob, path: Path) -> None:
-        self._blobs.store.put(blob.key, path)
+        try:
+            self._blobs.store.put(blob.key, path)
+        finally:  # a put that reports a failure may still have arrived
+            self._delete_if_swept(blob)
         path.unlink(missing_ok=True)
+        self.after_storing()
+
+    def _delete_if_swept(self, blob: Blob) -> None:
+        """A purge can sweep a row while its object is on the way. No later sweep would find that.
+
+        If the row is still as it was reserved, any sweep of it comes after the object.
+        """
+        with self._blobs.database.read() as db:
+            row = db.get(Blob, blob.key)
+        if row and (row.expires_at is None or now() < row.expires_at == blob.expires_at):
+            return
+        try:
+            self._blobs.store.delete(blob.key)
+        except Exception:
+            with self._blobs.database.write() as db:
+                discard(db.merge(blob))  # with a row again, the next sweep deletes it
+            raise
 
     def drop_unkept(self) -> None:
         if not self._staged:

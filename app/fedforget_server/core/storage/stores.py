@@ -1,18 +1,30 @@
 """Where objects live: a folder, or any S3 store."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
-from urllib.parse import parse_qs, unquote, urlsplit
+from urllib.parse import parse_qs, unquote
 
 from minio import Minio
 from minio.error import S3Error
 
 from fedforget.errors import FedforgetError
+from fedforget_server.core.problems import ConflictError
+from fedforget_server.core.settings import CredentialSource
+from fedforget_server.core.storage.credentials import StandardCredentials
 
 CHUNK = 2**20
 MOST_PARTS = 10_000  # in an S3 upload
+PART = 8 * CHUNK  # an object up to this size goes in one piece
+# The keys run to the last "@": AWS's secrets hold "/", at which a URL parser would end the host.
+S3_URL = re.compile(
+    r"(?P<scheme>https?)://(?:(?P<access>[^:]+):(?P<secret>.+)@)?(?P<host>[^/@?]+)"
+    r"/(?P<bucket>[^/@?]+)(?P<prefix>[^@?]*)(?:\?(?P<query>.*))?"
+)
+# What a bucket without Object Lock answers, and a store that has no such feature.
+NO_LOCK = {"ObjectLockConfigurationNotFoundError", "NotImplemented", "MethodNotAllowed"}
 
 
 class Store(Protocol):
@@ -28,7 +40,10 @@ class Store(Protocol):
         """The object, to be read only. It is copied to `scratch` if it has to be."""
 
     def delete(self, key: str) -> None:
-        """Every version of it."""
+        """Every version of it, and the parts of any upload that never finished."""
+
+    def check_erasable(self) -> None:
+        """Raises a ConflictError if `delete` may leave objects in place."""
 
 
 class FolderStore:
@@ -57,6 +72,9 @@ class FolderStore:
     def delete(self, key: str) -> None:
         (self.folder / key).unlink(missing_ok=True)
 
+    def check_erasable(self) -> None:
+        """A folder has no versions and no locks."""
+
 
 def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
@@ -67,19 +85,24 @@ def _sync(path: Path) -> None:
 
 
 class S3Store:
-    def __init__(self, url: str) -> None:
-        parts = urlsplit(url)
-        self.bucket = parts.path.strip("/")
-        if parts.scheme not in {"http", "https"} or not self.bucket or not parts.password:
+    def __init__(self, url: str, credentials: CredentialSource = "url") -> None:
+        parts, keys_in_url = S3_URL.fullmatch(url), credentials == "url"
+        if parts is None or bool(parts["secret"]) != keys_in_url:
             raise FedforgetError(
-                "FEDFORGET_STORE_URL must look like https://ACCESS_KEY:SECRET_KEY@HOST:PORT/BUCKET."
+                "FEDFORGET_STORE_URL must look like https://ACCESS_KEY:SECRET_KEY@HOST:PORT/BUCKET"
+                if keys_in_url
+                else f"With FEDFORGET_STORE_CREDENTIALS={credentials}, "
+                "FEDFORGET_STORE_URL must look like https://HOST:PORT/BUCKET"
             )
+        self.bucket, folder = parts["bucket"], unquote(parts["prefix"]).strip("/")
+        self.prefix = f"{folder}/" if folder else ""
         self.client = Minio(
-            endpoint=parts.netloc.rpartition("@")[2],
-            access_key=unquote(parts.username or ""),
-            secret_key=unquote(parts.password),
-            secure=parts.scheme == "https",
-            region=dict.get(parse_qs(parts.query), "region", [None])[0],
+            endpoint=parts["host"],
+            access_key=unquote(parts["access"] or ""),
+            secret_key=unquote(parts["secret"] or ""),
+            credentials=None if keys_in_url else StandardCredentials(credentials),
+            secure=parts["scheme"] == "https",
+            region=dict.get(parse_qs(parts["query"]), "region", [None])[0],
         )
 
     def prepare(self) -> None:
@@ -91,14 +114,17 @@ class S3Store:
                     raise
 
     def put(self, key: str, file: Path) -> None:
-        part_size = max(8 * CHUNK, file.stat().st_size // MOST_PARTS + 1)
+        part_size = max(PART, file.stat().st_size // MOST_PARTS + 1)
         self.client.fput_object(
-            bucket_name=self.bucket, object_name=key, file_path=str(file), part_size=part_size
+            bucket_name=self.bucket,
+            object_name=self.prefix + key,
+            file_path=str(file),
+            part_size=part_size,
         )
 
     def read(self, key: str, start: int, length: int) -> Iterator[bytes]:
         response = self.client.get_object(
-            bucket_name=self.bucket, object_name=key, offset=start, length=length
+            bucket_name=self.bucket, object_name=self.prefix + key, offset=start, length=length
         )
         try:
             yield from response.stream(CHUNK)
@@ -112,10 +138,45 @@ class S3Store:
         return scratch
 
     def delete(self, key: str) -> None:
-        versions = self.client.list_objects(
-            bucket_name=self.bucket, prefix=key, include_version=True
-        )
-        for version in list(versions):
+        name = self.prefix + key
+        found = self.client.list_objects(bucket_name=self.bucket, prefix=name, include_version=True)
+        versions = [version for version in found if version.object_name == name]
+        # A key never changes its content, so one that holds a small object never had parts.
+        if not any(0 < (version.size or 0) <= PART for version in versions):
+            self._abort_uploads(name)
+        for version in versions:
             self.client.remove_object(
-                bucket_name=self.bucket, object_name=key, version_id=version.version_id
+                bucket_name=self.bucket, object_name=name, version_id=version.version_id
             )
+
+    def _abort_uploads(self, name: str) -> None:
+        """The library has no public form of these two S3 calls, which is why it is pinned."""
+        unfinished = self.client._list_multipart_uploads(bucket_name=self.bucket, prefix=name)
+        for upload in unfinished.uploads:
+            if upload.object_name == name and upload.upload_id:
+                try:
+                    self.client._abort_multipart_upload(
+                        bucket_name=self.bucket, object_name=name, upload_id=upload.upload_id
+                    )
+                except S3Error as error:
+                    if error.code != "NoSuchUpload":  # its sender ended it meanwhile
+                        raise
+
+    def check_erasable(self) -> None:
+        try:
+            self.client.get_object_lock_config(bucket_name=self.bucket)
+        except S3Error as error:
+            if error.code in NO_LOCK:
+                return
+            if error.code != "AccessDenied":
+                raise
+            raise ConflictError(
+                "store-locked",
+                f'Bucket "{self.bucket}" will not say whether it has Object Lock, so nothing can '
+                "be purged. Allow s3:GetBucketObjectLockConfiguration.",
+            ) from error
+        raise ConflictError(
+            "store-locked",
+            f'Bucket "{self.bucket}" has Object Lock, so nothing in it can be purged. '
+            "Move to a bucket without it, with `fedforget backup` and `fedforget restore`.",
+        )

@@ -13,8 +13,8 @@ from fastapi import Depends, Request, Response
 from fastapi.responses import StreamingResponse
 
 from fedforget.protocol.api.common import TENSORS
-from fedforget_server.core.backend import BackendDep
-from fedforget_server.core.limits import BODY_LIMIT
+from fedforget_server.core.backend import Backend, BackendDep
+from fedforget_server.core.limits import allowance_of
 from fedforget_server.core.problems import InvalidError, RangeError
 from fedforget_server.core.storage.blobs import Blob, Workspace
 from fedforget_server.core.storage.hashed import Hashed, write_hashed
@@ -46,7 +46,7 @@ class Transfer:
     """A request's body or answer as a file. For routes that run in a thread."""
 
     request: Request
-    backend: BackendDep
+    backend: Backend
 
     @contextlib.contextmanager
     def receive(
@@ -55,8 +55,12 @@ class Transfer:
         """`to_keep` says that the file itself is likely to be stored, not something made of it."""
         sync = to_keep and isinstance(self.backend.store, FolderStore)
         ceiling = self.backend.settings.max_upload_bytes
-        setattr(self.request.state, BODY_LIMIT, min(most or ceiling, ceiling))
+        allowance = allowance_of(self.request)
+        allowance.most_bytes = min(most or ceiling, ceiling)
+        declared = int(self.request.headers.get("content-length", 0))
+        self.backend.reserve.require_room(declared if declared <= allowance.most_bytes else 0)
         with self.backend.blobs.workspace(model_name) as space:
+            space.after_storing = allowance.check_token  # storing a large file takes minutes
             file = write_hashed(space.new_file(), self._body(), sync=sync)
             if self.request.headers.get("x-content-sha256", file.sha256).lower() != file.sha256:
                 raise InvalidError(
@@ -80,6 +84,7 @@ class Transfer:
         try:
             while pieces := arriving.result():
                 arriving = asyncio.run_coroutine_threadsafe(next_pieces(), loop)
+                self.backend.reserve.require_room()
                 yield from pieces
         finally:
             arriving.cancel()
@@ -119,4 +124,12 @@ def byte_range(header: str, size: int) -> tuple[int, int] | None:
     return start, min(int(last) + 1, size) if first and last else size
 
 
-TransferDep = Annotated[Transfer, Depends()]
+async def _in_its_turn(request: Request, backend: BackendDep) -> Transfer:
+    """A route names its caller before this, since the turn is the token's."""
+    allowance = allowance_of(request)
+    assert allowance.caller_id
+    await allowance.take_turn(backend.transfers)
+    return Transfer(request, backend)
+
+
+TransferDep = Annotated[Transfer, Depends(_in_its_turn)]
