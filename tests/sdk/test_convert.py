@@ -1,5 +1,7 @@
 import argparse
+import json
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from fedforget import FedforgetError
 from fedforget.checkpoints.converting import convert
 from fedforget.checkpoints.reading import read_weights
+from fedforget.cli import files
 from fedforget.ml.models.weights import for_saving
 from tests.support import networks
 
@@ -111,3 +114,91 @@ def test_sdk_calls_take_files_and_arrays(tiny, tmp_path):
     torch.save({"model": prefixed(state, "net.")}, tmp_path / "a.pt")
     tiny.model.record_round(1, {"a": (tmp_path / "a.pt", 1), "b": (arrays(in_order), 1)})
     torch.testing.assert_close(tiny.head(), state)
+
+
+def test_numpys_bfloat16_arrays_are_read():
+    array = np.array([1.5, -3e20], ml_dtypes.bfloat16)
+    assert read_weights({"w": array})["w"].equal(torch.tensor([1.5, -3e20], dtype=torch.bfloat16))
+
+
+OLD = 1234.5  # stands for whatever the old checkpoint learned
+
+
+def old(*shape):
+    return torch.full(shape, OLD)
+
+
+class LitEma(torch.nn.Module):
+    """Keeps its buffers as latent-diffusion's class of this name does."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.register_buffer("decay", torch.tensor([0.99, OLD])[0])  # a view
+        self.register_buffer("num_updates", torch.tensor(7))
+        for name, weight in model.named_parameters():
+            self.register_buffer(name.replace(".", ""), weight.detach().clone())
+
+
+def convert_like(content, state, folder, capsys):
+    """Gives the new file's content and what the command said, having found nothing old in it."""
+    clean, like, out = folder / "clean.safetensors", folder / "last.ckpt", folder / "clean.ckpt"
+    save_file(for_saving(state), clean)
+    torch.save(content, like)
+    files.convert(clean, out, like, as_json=True)
+    traces = [np.array(OLD, kind).tobytes() for kind in ("<f4", ">f8")]  # a tensor's, a pickle's
+    assert any(trace in like.read_bytes() for trace in traces)
+    assert not any(trace in out.read_bytes() for trace in traces)
+    return torch.load(out, weights_only=False), json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("average", [LitEma, torch.optim.swa_utils.AveragedModel])
+def test_an_average_in_the_state_dict_starts_again_from_the_new_weights(average, tmp_path, capsys):
+    def module(net):
+        return torch.nn.ModuleDict({"model": net, "model_ema": average(net)})
+
+    before, after = networks.tied(), networks.tied()
+    for weight in before.parameters():
+        weight.data.fill_(OLD)
+    content = {"state_dict": module(before).state_dict(), "pytorch-lightning_version": "2.5"}
+
+    new, said = convert_like(content, after.state_dict(), tmp_path, capsys)
+
+    torch.testing.assert_close(new["state_dict"], dict(module(after).state_dict()))
+    assert (said["restarted"], said["dropped"]) == (["model_ema"], [])
+
+
+def test_nothing_learned_passes_from_anywhere_in_the_like_file(state, tmp_path, capsys):
+    learned = {name: old(*tensor.shape).to(tensor.dtype) for name, tensor in state.items()}
+    content = {
+        "state_dict": prefixed(learned, "net.") | {"temperature": old(), "ema.other": old(2)},
+        "ema": {"decay": 0.9, "shadow": learned},
+        "args": argparse.Namespace(lr=0.1, prior=old(3), inner=argparse.Namespace(mean=old(2))),
+        "hyper_parameters": {"betas": (0.9, 0.99), "class_weights": old(3).numpy()},
+        "optimizer": {"state": {0: {"step": 3, "exp_avg": old(3)}}, "param_groups": []},
+        "history": [argparse.Namespace(best=old(3))],
+        "centroids": old(5, 5).tolist(),
+        "blob": old(3).numpy().tobytes(),
+        "epoch": 4,
+    }
+
+    new, said = convert_like(content, state, tmp_path, capsys)
+
+    torch.testing.assert_close(new.pop("state_dict"), prefixed(state, "net."))
+    torch.testing.assert_close(new.pop("ema"), {"decay": 0.9, "shadow": state})
+    assert new == {
+        "args": argparse.Namespace(lr=0.1, inner=argparse.Namespace()),
+        "hyper_parameters": {"betas": (0.9, 0.99)},
+        "epoch": 4,
+    }
+    assert said["restarted"] == ["ema.shadow"]
+    assert said["dropped"] == [
+        *["temperature", "ema.other", "args.prior", "args.inner.mean"],
+        *["hyper_parameters.class_weights", "optimizer", "history", "centroids", "blob"],
+    ]
+
+
+def test_a_layer_that_is_called_ema_is_part_of_the_model(tmp_path, capsys):
+    state = {"fc.weight": torch.randn(2, 2), "ema.fc.weight": torch.randn(2, 2)}
+    like = {f"net.{name}": old(2, 2) for name in state}
+    new, _ = convert_like(like, state, tmp_path, capsys)
+    torch.testing.assert_close(new, prefixed(state, "net."))

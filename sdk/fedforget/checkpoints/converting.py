@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,13 +9,17 @@ from safetensors.torch import save_file
 
 from fedforget.checkpoints import keys
 from fedforget.checkpoints.reading import ORDER, SUFFIXES, Saved, read
+from fedforget.checkpoints.wrapping import Changes, without_averages, wrap_like
 from fedforget.errors import FedforgetError
 from fedforget.ml.models.weights import Weights, for_saving
 from fedforget.protocol.spec import listed
 
 
-def convert(source: Path, destination: Path, like: Path | None = None) -> Weights:
-    """`like` is a checkpoint of the same model. It gives names, order, types and the outer form."""
+def convert(source: Path, destination: Path, like: Path | None = None) -> tuple[Weights, Changes]:
+    """`like` is a checkpoint of the same model. It gives names, order, types and the outer form.
+
+    Returns the weights, and what of `like` was not carried over as it was.
+    """
     saved, suffix = read(source), destination.suffix.lower()
     if suffix not in SUFFIXES:
         raise FedforgetError(f"{destination} must end in .safetensors, .npz or a torch suffix.")
@@ -26,6 +29,7 @@ def convert(source: Path, destination: Path, like: Path | None = None) -> Weight
     else:
         weights = _arranged_like(saved, reference)
     knows_order = (reference or saved).knows_order
+    changes = Changes()
     if suffix == ".safetensors":
         order = {ORDER: json.dumps(list(weights))} if knows_order else None
         save_file(for_saving(weights), destination, order)
@@ -36,8 +40,9 @@ def convert(source: Path, destination: Path, like: Path | None = None) -> Weight
         with destination.open("wb") as file:
             np.savez(file, *(tensor.numpy(force=True) for tensor in arrays))
     else:
-        torch.save(_wrapped_like(weights, reference) if reference else weights, destination)
-    return weights
+        content, changes = wrap_like(weights, reference) if reference else (weights, changes)
+        torch.save(content, destination)
+    return weights, changes
 
 
 def _no_order(path: object) -> str:
@@ -56,7 +61,8 @@ def _arranged_like(saved: Saved, reference: Saved) -> Weights:
     weights = {name: saved.tensors[key] for key, name in saved.names(list(models)).items()}
     if weights.keys() != models.keys():  # the reference may be the one with an unusual prefix
         weights = {name: saved.tensors[key] for key, name in saved.names().items()}
-        models = {n: reference.tensors[key] for key, n in reference.names(list(weights)).items()}
+        names = without_averages(reference, weights).names(list(weights))
+        models = {name: reference.tensors[key] for key, name in names.items()}
     if differing := sorted(weights.keys() ^ models.keys()):
         raise FedforgetError(
             f"These tensors are in only one of the two files: {listed(differing)}."
@@ -71,23 +77,3 @@ def _arranged_like(saved: Saved, reference: Saved) -> Weights:
         is_counter = weights[name].is_floating_point() and not model.is_floating_point()
         arranged[name] = (weights[name].round() if is_counter else weights[name]).to(model.dtype)
     return arranged
-
-
-def _wrapped_like(weights: Weights, reference: Saved) -> dict[str, Any]:
-    names = reference.names(list(weights))
-    state = {
-        key: weights[names[key]] if key in names else t for key, t in reference.tensors.items()
-    }
-    if reference.wrapper is None:
-        return state
-    # An optimizer's moments, or an average of old weights, would carry the forgotten data along.
-    beside = {name: value for name, value in reference.beside.items() if not _holds_arrays(value)}
-    return {**beside, reference.wrapper: state}
-
-
-def _holds_arrays(value: Any) -> bool:
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return any(map(_holds_arrays, value))
-    return isinstance(value, torch.Tensor | np.ndarray)

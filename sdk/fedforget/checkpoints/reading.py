@@ -117,6 +117,9 @@ def _unwrap(content: Any) -> Saved:
 def _as_tensor(name: str, value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value
+    if str(getattr(value, "dtype", "")) == "bfloat16":  # ml_dtypes' type, which torch cannot read
+        bits = np.array(value.numpy() if hasattr(value, "numpy") else value).view(np.int16)
+        return torch.from_numpy(bits).view(torch.bfloat16)
     if isinstance(value, np.ndarray | np.number):
         return torch.from_numpy(np.array(value))
     if hasattr(value, "numpy"):  # Flower's Array

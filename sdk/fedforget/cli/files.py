@@ -1,5 +1,6 @@
 """Commands on the user's own checkpoint files."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -19,8 +20,12 @@ def convert(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Convert a checkpoint, without running anything in it."""
+    """Convert a checkpoint, without running anything in it.
+
+    Nothing that the --like file learned is kept. An average of its weights is restarted from the
+    new ones, and its other tensors are dropped. Both are listed.
+    """
     from fedforget.checkpoints import converting
 
-    weights = converting.convert(file, out, like)
-    show({"saved": str(out), "tensors": len(weights)}, as_json)
+    weights, changes = converting.convert(file, out, like)
+    show({"saved": str(out), "tensors": len(weights), **asdict(changes)}, as_json)
