@@ -160,3 +160,21 @@ def test_a_bundle_needs_its_log(files):
         bundle.write(files / "report.json", "report.json")
     with pytest.raises(VerificationError, match="not a whole evidence bundle"):
         verify_file(files / "bundle.zip", files / "key.pem")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-8-sig"])
+def test_files_that_powershell_saved_verify(files, encoding):
+    for name in ("key.pem", "report.json", "scope.json", "head.json", "log.jsonl"):
+        (files / name).write_text((files / name).read_text(), encoding, newline="\r\n")
+    key, log = files / "key.pem", (files / "log.jsonl").rename(files / "log.txt")
+
+    assert verify_file(files / "report.json", key, scope=files / "scope.json").verdict
+    assert len(verify_file(log, key, kept=[files / "head.json"]).checks) == 2
+    log.write_text(log.read_text(encoding).replace("actor", "actör", 1), encoding)
+    with pytest.raises(VerificationError, match="Event 1 was edited"):
+        verify_file(log, key)
+
+
+def test_a_file_that_is_not_text_is_refused(files):
+    with pytest.raises(VerificationError, match="not UTF-8 or UTF-16"):
+        verify_file(files / "weights", files / "key.pem")

@@ -28,9 +28,17 @@ def site(
     from fedforget.agent import SiteAgent
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    agent = SiteAgent(*(_from_file(Path(data)) if ":" not in data else _from_code(data)))
+    agent = SiteAgent(*(_from_code(data) if _names_a_function(data) else _from_file(Path(data))))
     print(f'Serving client "{agent.client}" of model "{agent.model}"', flush=True)
     agent.run()
+
+
+def _names_a_function(data: str) -> bool:
+    """A path may hold a colon too: `C:\\data\\x.safetensors`, or `C:x.safetensors`."""
+    module, colon, function = data.partition(":")
+    parts = f"{module}.{function}".split(".")
+    is_a_file = data.lower().endswith(".safetensors") or Path(data).is_file()
+    return bool(colon) and all(map(str.isidentifier, parts)) and not is_a_file
 
 
 def _from_file(path: Path) -> tuple[Any, Any]:

@@ -25,7 +25,7 @@ def head_statement(seq: int, last_hash: str, signed_at: str) -> Statement:
 
 
 def verify_export(
-    lines: Iterable[bytes], keys: Sequence[Key], anchors: Iterable[tuple[int, str]] = ()
+    lines: Iterable[bytes | str], keys: Sequence[Key], anchors: Iterable[tuple[int, str]] = ()
 ) -> int:
     """Check a JSON Lines export in one pass, and count its events.
 
@@ -75,7 +75,7 @@ def _matches_its_hash(entry: Mapping[str, Any]) -> bool:
         return False
 
 
-def _entry(line: bytes, number: int) -> dict[str, Any]:
+def _entry(line: bytes | str, number: int) -> dict[str, Any]:
     try:
         return dict(json.loads(line))
     except (TypeError, ValueError) as error:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
 from securesystemslib.signer import Key
 
 from fedforget.errors import VerificationError
@@ -39,17 +40,16 @@ def verify_file(
     scope: Path | None = None,
 ) -> Verified:
     """`kept` are signed heads, reports or receipts from earlier, which the log must agree with."""
-    keys, verified = statements.public_keys(key_file.read_bytes()), Verified()
-    anchors = [_anchor(_statement(earlier.read_bytes(), keys)) for earlier in kept]
+    keys, verified = statements.public_keys(_text(key_file).encode()), Verified()
+    anchors = [_anchor(_statement(_text(earlier), keys)) for earlier in kept]
     signed: list[Statement] = []
     events = None
     if zipfile.is_zipfile(path):
         signed, events = _verify_bundle(path, keys, anchors)
-    elif _is_log(path):
-        with path.open("rb") as lines:
-            events = chain.verify_export(lines, keys, anchors)
+    elif _is_log(path, text := _text(path)):
+        events = chain.verify_export(text.split("\n"), keys, anchors)
     else:
-        signed = [_statement(path.read_bytes(), keys)]
+        signed = [_statement(text, keys)]
     for statement in signed:
         verified.checks.append(f"The {KINDS[statement.predicate_type]} is signed by this key.")
         verified.verdict = statement.predicate.get("verdict", verified.verdict)
@@ -68,26 +68,33 @@ def verify_file(
     return verified
 
 
-def _json(content: bytes) -> Any:
+def _text(path: Path) -> str:
+    """PowerShell's `>` saves UTF-16. No code page is tried: a wrong one looks like an edit."""
+    text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16"], threshold=1).best()
+    if text is None:
+        raise VerificationError(f"{path} was edited or cut off: it is not UTF-8 or UTF-16 text.")
+    return str(text)
+
+
+def _json(content: bytes | str) -> Any:
     try:
         return json.loads(content)
     except (ValueError, RecursionError) as error:
         raise VerificationError(f"This was edited or cut off: it is not JSON ({error}).") from error
 
 
-def _statement(content: bytes, keys: Sequence[Key]) -> Statement:
+def _statement(content: bytes | str, keys: Sequence[Key]) -> Statement:
     statement = statements.verify(_json(content), keys)
     if statement.predicate_type not in KINDS:
         raise VerificationError(f"This version does not know {statement.predicate_type}.")
     return statement
 
 
-def _is_log(path: Path) -> bool:
-    with path.open("rb") as file:
-        first_line = file.readline()
-    if first_line.startswith(b"seq,"):
+def _is_log(path: Path, text: str) -> bool:
+    first_line = text.partition("\n")[0]
+    if first_line.startswith("seq,"):
         raise VerificationError("A CSV export is for reading. Verify the JSON Lines export.")
-    return path.suffix.lower() == ".jsonl" or b'"previous"' in first_line
+    return path.suffix.lower() == ".jsonl" or '"previous"' in first_line
 
 
 def _anchor(statement: Statement) -> tuple[int, str]:
@@ -133,7 +140,7 @@ def _check_subject(statement: Statement, checkpoint: Path | None, scope: Path | 
             )
         checks.append("The checkpoint is the one that was signed for.")
     if scope:
-        opening, claims = _json(scope.read_bytes()), statement.predicate
+        opening, claims = _json(_text(scope)), statement.predicate
         promised = claims.get("scope_commitment") or claims["scope"]["commitment"]
         if not isinstance(opening, dict) or promised != commitment(
             opening.get("value"), opening.get("salt", "")
