@@ -1,13 +1,16 @@
 # From the repository's root:
 #   docker build -f docker/Dockerfile --target api .
 #   docker build -f docker/Dockerfile --target worker .
-#   docker build -f docker/Dockerfile --target worker --build-arg TORCH=cu128 .
+#   docker build -f docker/Dockerfile --target worker --build-arg TORCH=cu130 .
 FROM python:3.12-slim AS build
 # PyTorch's CUDA wheels carry their own libraries, so one base image serves both.
 ARG TORCH=cpu
 RUN python -m venv /opt/fedforget
 ENV PATH=/opt/fedforget/bin:$PATH
-RUN pip install --no-cache-dir torch torchvision --index-url "https://download.pytorch.org/whl/$TORCH"
+# The floors are pyproject.toml's. An index that is behind them fails here; otherwise the next step
+# would quietly replace its build with PyPI's.
+RUN pip install --no-cache-dir "torch>=2.10" "torchvision>=0.25" \
+    --index-url "https://download.pytorch.org/whl/$TORCH"
 COPY . /source
 RUN pip install --no-cache-dir /source
 

@@ -12,6 +12,8 @@ x-service: &service
     FEDFORGET_KEY_PASSPHRASE: ${FEDFORGET_KEY_PASSPHRASE:?run docker/make-secrets.sh}
     FEDFORGET_ARCHITECTURES: ${FEDFORGET_ARCHITECTURES:-}
     FEDFORGET_QUEUE: ${WORKER_QUEUE:-}
+    # Whose X-Forwarded-Proto to believe. A proxy on the host arrives from the network's gateway.
+    FORWARDED_ALLOW_IPS: ${FORWARDED_ALLOW_IPS:-127.0.0.1}
   depends_on:
     postgres: { condition: service_healthy }
     redis: { condition: service_healthy }
@@ -30,7 +32,7 @@ services:
   gpu-worker:
     <<: *service
     profiles: [gpu]
-    build: { context: .., dockerfile: docker/Dockerfile, target: worker, args: { TORCH: cu128 } }
+    build: { context: .., dockerfile: docker/Dockerfile, target: worker, args: { TORCH: cu130 } }
     command: [worker, --queue, gpu]
     deploy:
       resources:
