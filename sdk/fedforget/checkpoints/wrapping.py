@@ -55,7 +55,7 @@ def _cleaned(
     new = averages.replacements(tensors, weights)
     if new:
         changes.restarted.append(prefix.removesuffix(".") or next(iter(new)))
-    kept = {}
+    kept: dict[Any, Any] = {}
     for name, value in entries.items():
         path = f"{prefix}{name}"
         if path in new:
