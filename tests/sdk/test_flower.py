@@ -8,17 +8,21 @@ import subprocess
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from sqlalchemy import select
 
-from fedforget.checkpoints.converting import convert
 from fedforget.ml import architectures, datasets, simulation
 from fedforget_server.registry.tables.rounds import Update
 from tests.support.checks import need, read_arrays
 from tests.support.processes import ROOT, TOKEN, Process, Server, environment, free_port, wait_until
 
 BIN = ROOT / ".venv-flower" / "bin"
+CASES = ROOT / "tests/support/flower_cases.py"
 PATIENCE = 400
+OFFLINE = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+}
 
 
 @contextlib.contextmanager
@@ -33,9 +37,8 @@ def flower(server, folder):
         "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
         "HOME": str(folder),
         "FLWR_HOME": str(folder),
-        "FLWR_TELEMETRY_ENABLED": "0",
-        "FLWR_DISABLE_UPDATE_CHECK": "1",
-        "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+        "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.2",
+        **OFFLINE,
     }
     operator, started = site | {"FEDFORGET_TOKEN": TOKEN}, []
 
@@ -116,29 +119,12 @@ def test_a_running_federation_forgets_a_client_and_rides_out_an_outage(tmp_path)
         assert accuracy(final, test) > 0.9
 
 
-def test_fedadam_takes_up_an_erasure_even_when_no_client_replies(server, tiny, tmp_path):
+def test_flowers_strategies_and_mods_on_its_own_grid(embedded, tmp_path):
+    """Flower is not installed beside the server, so these cases have a pytest of their own."""
     need(str(BIN / "flwr"))
-    tiny.train("a", "b", "c")
-    request = server.finish(tiny.model, clients=["a"])
-    script = [
-        BIN / "python",
-        ROOT / "tests/support/fedadam_run.py",
-        tiny.name,
-        request.id,
-        tmp_path,
-    ]
-    done = subprocess.run(
-        script, env=environment(url=server.url, token=TOKEN), capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-
-    *_, after = tiny.model.rounds()
-    assert (after.number, after.base_id, after.clients) == (
-        3,
-        request.info.checkpoint_id,
-        ["b", "c"],
-    )
-    unlearned = tiny.model.read_checkpoint(after.base_id)
-    torch.testing.assert_close(tiny.head(), unlearned, rtol=0, atol=0.0011)  # one step of FedAdam
-    convert(tmp_path / "flower.npz", tmp_path / "w.safetensors", like=tmp_path / "like.pt")
-    tiny.net.load_state_dict(load_file(tmp_path / "w.safetensors"), strict=True)
+    options = ["-q", "--noconftest", "--timeout=120", f"--basetemp={tmp_path}"]
+    command = [BIN / "python", "-m", "pytest", "-p", "pytest_timeout", *options, CASES]
+    env = environment(url=embedded.url, token=TOKEN) | OFFLINE
+    env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr

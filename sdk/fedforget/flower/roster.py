@@ -1,30 +1,42 @@
 """Which client each of Flower's nodes is, and a grid without the forgotten ones."""
 
-from collections.abc import Callable, Collection, Iterable
+import logging
+import time
+from collections.abc import Callable, Collection
 from typing import Any
 
-from flwr.app import Message, RecordDict
+from flwr.app import Message
 from flwr.serverapp import Grid
 
-from fedforget.errors import FedforgetError
-from fedforget.flower.node import IDENTIFY, RECORD, SERVE
+from fedforget.flower.messages import IDENTIFY, RECORD, SERVE
+from fedforget.flower.queries import Queries, is_simulated
 
-IDENTIFY_TIMEOUT = 120
+logger = logging.getLogger("flwr.fedforget")  # under Flower's, so that `flwr log` shows it
+
+# Seconds. A node starts a process for each message, and imports the app in it.
+WAIT_FOR_A_NEW_NODE = 120
+PAUSE_AFTER_A_FAILURE = 30
+POLL = 0.2
 
 
 class Roster:
-    """Stands in for the grid, so that a strategy cannot sample an excluded client."""
+    """Stands in for the grid, so that a strategy samples only named clients that are not excluded.
+
+    A node that does not give its name is left out and asked again. It never ends the run.
+    """
 
     def __init__(self, grid: Grid, excluded: Callable[[], Collection[str]]) -> None:
         self._grid, self._excluded = grid, excluded
-        self.names: dict[int, str] = {}
+        self.names: dict[int, str] = {}  # in the order that they were learned
         self._sites: set[int] = set()
+        self._name_queries = Queries(grid, IDENTIFY)
+        self._next_query_at: dict[int, float] = {}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._grid, name)
 
     def get_node_ids(self) -> list[int]:
-        return [node for node in self._online() if self.is_allowed(node)]
+        return [node for node in self._current_nodes() if self.is_allowed(node)]
 
     def get_nodes(self) -> list[Any]:
         allowed = set(self.get_node_ids())
@@ -34,23 +46,63 @@ class Roster:
         return node in self.names and self.names[node] not in self._excluded()
 
     def serve_open_jobs(self) -> None:
-        """Have the nodes that are sites do their part, the leaving ones too."""
-        self._ask(SERVE, self._sites.intersection(self._online()), timeout=None)
+        """Have the nodes that are sites do their part: the leaving ones too, and any that join."""
+        queries, asked = Queries(self._grid, SERVE), set[int]()
+        while True:
+            sites = [node for node in self._current_nodes() if node in self._sites]
+            due = set(sites[:1] if is_simulated(self._grid) else sites) - asked
+            queries.send(due)
+            asked |= due
+            for node, reply in queries.collect().items():
+                if reply.has_error():
+                    logger.warning("Node %d did not serve the job: %s", node, reply.error.reason)
+            if not queries.pending.intersection(sites):
+                return
+            time.sleep(POLL)
 
-    def _online(self) -> list[int]:
-        nodes = list(self._grid.get_node_ids())
-        for reply in self._ask(IDENTIFY, set(nodes) - self.names.keys(), IDENTIFY_TIMEOUT):
-            node = reply.metadata.src_node_id
-            if reply.has_error() or not reply.content[RECORD]["client"]:
-                raise FedforgetError(
-                    f"Node {node} did not say which client it is. Call fedforget.flower.join(app), "
-                    "and start it with --node-config \"fedforget-client='NAME'\"."
-                )
-            self.names[node] = str(reply.content[RECORD]["client"])
-            if reply.content[RECORD]["is_site"]:
-                self._sites.add(node)
-        return nodes
+    def _current_nodes(self) -> list[int]:
+        """One for each client: Flower lists a restarted node's old id for up to a minute."""
+        online = set(self._grid.get_node_ids())
+        self.names = {node: name for node, name in self.names.items() if node in online}
+        self._ask_for_names(online - self.names.keys())
+        latest = {name: node for node, name in self.names.items() if node in online}
+        return list(latest.values())
 
-    def _ask(self, action: str, nodes: Iterable[int], timeout: float | None) -> list[Message]:
-        messages = [Message(RecordDict(), node, f"query.{action}") for node in nodes]
-        return list(self._grid.send_and_receive(messages, timeout=timeout)) if messages else []
+    def _ask_for_names(self, nameless: set[int]) -> None:
+        """Only a new node is waited for, so a broken one does not delay every round."""
+        queries, now = self._name_queries, time.monotonic()
+        new = nameless - self._next_query_at.keys()
+        due = {n for n in nameless - queries.pending if self._next_query_at.get(n, now) <= now}
+        queries.send(due)
+        self._next_query_at |= dict.fromkeys(due, now + PAUSE_AFTER_A_FAILURE)
+        while True:
+            for node, reply in queries.collect().items():
+                self._take_name(node, reply)
+            if not new & queries.pending or time.monotonic() > now + WAIT_FOR_A_NEW_NODE:
+                break
+            time.sleep(POLL)
+        for node in new & queries.pending:
+            logger.warning("Node %d is left out until it says which client it is.", node)
+
+    def _take_name(self, node: int, reply: Message) -> None:
+        answer = None if reply.has_error() else reply.content.config_records.get(RECORD)
+        if not answer or not answer.get("client"):
+            logger.warning(
+                "Node %d is left out, since it did not say which client it is. Its app must call "
+                "fedforget.flower.join, and it needs --node-config \"fedforget-client='NAME'\". %s",
+                node,
+                f"It answered: {reply.error.reason}" if reply.has_error() else "",
+            )
+            return
+        name = str(answer["client"])
+        if name in self.names.values():
+            logger.warning(
+                'Node %d takes over as client "%s". Unless that client has restarted, two nodes '
+                "have the same fedforget-client, and only this one trains.",
+                node,
+                name,
+            )
+        self.names[node] = name
+        del self._next_query_at[node]
+        if answer.get("is_site"):
+            self._sites.add(node)

@@ -1,0 +1,7 @@
+"""The words that the strategy and the nodes share."""
+
+RECORD = "fedforget"
+IDENTIFY, SERVE = "query.fedforget_identify", "query.fedforget_serve"
+
+# The reason in the error reply of a node that has nothing to train on. It is no failure.
+SITTING_OUT = "This node sits the round out: all of its records are being forgotten."
