@@ -91,7 +91,7 @@ def test_a_node_that_gives_no_name_is_left_out_and_asked_again(
 
         def between_rounds(number, arrays):
             if number == 0:
-                link.add_node(None, listed_for=0.5)
+                link.add_node(None, listed_for=1)
             else:
                 link.app = app
 
@@ -147,7 +147,6 @@ def test_one_simulated_process_serves_a_job_and_an_emptied_node_sits_out(
     tokens = tmp_path / "tokens.json"
     tokens.write_text(json.dumps({name: token(model, name) for name in "012"}))
     monkeypatch.setenv("FEDFORGET_SITE_TOKENS", str(tokens))
-    model.upload_holdout(torch.randn(60, 4), torch.arange(60) % 3)
     requests = []
 
     def forget(number, arrays):

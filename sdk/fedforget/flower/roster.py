@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from flwr.app import Message
+from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from fedforget.flower.messages import IDENTIFY, RECORD, SERVE
@@ -17,6 +18,11 @@ logger = logging.getLogger("flwr.fedforget")  # under Flower's, so that `flwr lo
 WAIT_FOR_A_NEW_NODE = 120
 PAUSE_AFTER_A_FAILURE = 30
 POLL = 0.2
+
+ADVICE = (
+    "To say which client it is, its app must call fedforget.flower.join, and it must be started "
+    "with --node-config \"fedforget-client='NAME'\"."
+)
 
 
 class Roster:
@@ -87,12 +93,9 @@ class Roster:
     def _take_name(self, node: int, reply: Message) -> None:
         answer = None if reply.has_error() else reply.content.config_records.get(RECORD)
         if not answer or not answer.get("client"):
-            logger.warning(
-                "Node %d is left out, since it did not say which client it is. Its app must call "
-                "fedforget.flower.join, and it needs --node-config \"fedforget-client='NAME'\". %s",
-                node,
-                f"It answered: {reply.error.reason}" if reply.has_error() else "",
-            )
+            reason = reply.error.reason if reply.has_error() else "Its answer holds no name."
+            is_gone = reply.has_error() and reply.error.code == ErrorCode.NODE_UNAVAILABLE
+            logger.warning("Node %d is left out. %s %s", node, reason, "" if is_gone else ADVICE)
             return
         name = str(answer["client"])
         if name in self.names.values():
