@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.documents import DOCS, table, write_block
-from benchmarks.speed import evidence, loops, recording, shapes, transfers, unlearning
+from benchmarks.speed import callers, evidence, loops, recording, shapes, transfers, unlearning
 from benchmarks.speed.bench import Bench
 
 PARTS = {
@@ -19,6 +19,7 @@ PARTS = {
     "recording": [recording.recording],
     "transfers": [transfers.transfers, transfers.large_checkpoint],
     "latency": [unlearning.tiny_job, evidence.command_line],
+    "callers": [callers.careless_callers],
     "log": [evidence.audit_log],
     "shapes": [shapes.shapes, transfers.pollers_during_an_upload, shapes.workers],
 }

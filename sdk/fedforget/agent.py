@@ -20,7 +20,7 @@ from fedforget.client.transport import WORTH_RETRYING, Transport, path_of
 from fedforget.errors import FedforgetError, ServiceError, UnreachableError
 from fedforget.ml.federation.sites.base import Reply
 from fedforget.ml.federation.sites.local import LocalSite
-from fedforget.ml.models.network import Network, allowed_architectures
+from fedforget.ml.models.network import Network, allowed_architectures, is_spoiled
 from fedforget.ml.models.records import Records
 from fedforget.ml.models.weights import Weights, for_computing, for_saving
 from fedforget.protocol.api.sites import Enrolment, ReplyIn, Work
@@ -128,6 +128,8 @@ class SiteAgent:
                 told = str(error) if isinstance(error, FedforgetError) else type(error).__name__
                 answer = ReplyIn(error=f"{told[:1000]} (the site's own log has more).")
             self._transport.call("PUT", f"{path}/reply", answer.model_dump(mode="json"))
+        if is_spoiled(self._site.network.device):
+            raise FedforgetError("The GPU had a fault, which only a new process clears. Restart.")
         return True
 
     def _start_afresh(self, job_id: str | None) -> None:

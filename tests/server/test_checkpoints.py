@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.torch import load
+from safetensors.torch import load, save
 
 from fedforget import VerificationError
 from fedforget_server.core.problems import RangeError
@@ -82,3 +82,16 @@ def test_an_object_can_be_open_twice_at_once(real):
             with space.open(blob, check_hash=True):
                 pass
             assert first.stat().st_size == blob.size
+
+
+def test_ids_may_take_more_room_than_a_safetensors_header_has(tiny):
+    ids = [f"{row:0256}" for row in range(400_000)]
+    stored = tiny.model.upload_dataset("a", torch.zeros(len(ids), 4), [0] * len(ids), ids)
+    assert stored.records == len(ids)
+
+
+def test_ids_may_also_be_in_the_metadata(server, tiny):
+    records = {"inputs": torch.randn(3, 4), "labels": torch.arange(3)}
+    body = save(records, {"ids": '["x", "y", 7]'})
+    server.http.put(f"/models/{tiny.name}/clients/a/dataset", content=body).raise_for_status()
+    assert tiny.model.preflight(client="a", ids=["y", "7"]).methods

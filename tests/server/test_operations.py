@@ -113,7 +113,7 @@ def test_a_full_disk_gives_a_clear_error_and_damages_nothing(tmp_path):
     ).returncode:
         pytest.skip("needs the right to mount a small disk")
     try:
-        with Server(tmp_path, broker_url="memory://localhost") as server:
+        with Server(tmp_path, broker_url="memory://localhost", reserve_bytes=0) as server:
             tiny = Tiny(server.service)
             tiny.train("a", "b")
             head, updates, ballast = tiny.model.head, tiny.updates("a", "b"), disk / "ballast"

@@ -13,6 +13,7 @@ from fedforget_server.core.storage.stores import S3Store
 from fedforget_server.erasures import purge as purges
 from tests.support.checks import read_sums, refused, stored_keys
 from tests.support.federation import Tiny
+from tests.support.processes import Server
 
 ANYWAY = {"override_reason": "for the test"}
 
@@ -283,3 +284,17 @@ def test_an_open_snapshot_neither_blocks_a_purge_nor_keeps_its_words(real, reque
         dump.execute(text("SELECT count(*) FROM unlearn_requests"))
         erasure.purge()
         assert not any(words.encode() in content for content in everything_stored(real, request))
+
+
+def test_no_receipt_is_signed_for_a_bucket_with_object_lock(stack, tmp_path):
+    settings = stack.fresh_settings()
+    store = S3Store(settings["store_url"], "url")
+    store.client.make_bucket(store.bucket, object_lock=True)
+    with Server(tmp_path, **settings) as server:
+        tiny = Tiny(server.service)
+        tiny.train("a", "b")
+        request = server.finish(tiny.model, clients=["a"])
+        request.promote(**ANYWAY)
+        with refused(409, "store-locked", "Object Lock"):
+            request.purge()
+        assert not tiny.model.checkpoints()[0].purged

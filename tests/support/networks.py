@@ -74,3 +74,13 @@ class Scaled(nn.Module):
 
 def scaled():
     return Scaled()
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows, self.out = nn.GRU(8, 16, batch_first=True), nn.Linear(16, 10)
+
+    def forward(self, inputs):
+        self.used_cudnn = torch.backends.cudnn.enabled
+        return self.out(self.rows(inputs[:, 0])[0][:, -1])

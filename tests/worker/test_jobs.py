@@ -1,5 +1,6 @@
 """The job row is the truth, whatever happens to the processes."""
 
+import multiprocessing
 import signal
 
 import pytest
@@ -8,7 +9,8 @@ import torch
 from fedforget import JobError
 from fedforget.ml.models.network import Network
 from fedforget_server.erasures import lifecycle, reconciler
-from fedforget_worker import execution
+from fedforget_worker import execution, tasks
+from fedforget_worker.compute import ComputeProcess
 from tests.support.checks import stored_keys
 from tests.support.federation import Tiny
 from tests.support.processes import Server, wait_until
@@ -146,3 +148,29 @@ def test_require_passed_retrains_when_the_cheap_result_does_not_pass(server, fed
     assert server.finish(model, clients=["oslo"], parameters=stingy).verdict == "failed"
     insistent = server.finish(model, clients=["oslo"], parameters=stingy | {"require_passed": True})
     assert (insistent.verdict, insistent.report()["steps"][-1]["step"]) == ("passed", "retrain")
+
+
+def test_after_a_fault_on_the_device_the_job_is_tried_again_in_a_new_process(
+    server, tiny, monkeypatch
+):
+    """No GPU is needed: the device is made to answer as CUDA does after a device-side assert."""
+
+    def assert_on_the_device(*_):
+        raise torch.AcceleratorError("CUDA error: device-side assert triggered")
+
+    tiny.train("a", "b")
+    request = tiny.model.forget(clients=["a"])
+    monkeypatch.setattr(execution, "_run", assert_on_the_device)
+    monkeypatch.setattr(execution, "best_device", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "synchronize", assert_on_the_device)
+    lease = lifecycle.claim(server.backend, tiny.name)
+    failure = execution.attempt(server.backend, lease)
+    tasks.record_failure(server.backend, lease, failure)
+    compute = ComputeProcess(server.backend.settings)
+    compute.start()
+    spoiled, (compute._pipe, child) = compute._process, multiprocessing.Pipe()
+    child.send(failure)
+
+    assert compute.failure() == failure
+    compute.stop_if_busy(restart=False)
+    assert (request.refresh().state, spoiled.exitcode) == ("queued", -signal.SIGKILL)

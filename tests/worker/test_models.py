@@ -135,3 +135,17 @@ def test_features_line_up_with_records_even_on_a_networks_first_use(federation):
     network = network_of("mlp", (1, 8, 8))
     features, logits = network.features(federation.original, federation.test)
     torch.testing.assert_close(network.head(features), logits)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_recurrent_model_goes_backward_in_eval_mode_without_cudnn(device):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    name, inputs = "tests.support.networks:Recurrent", torch.randn(4, 1, 8, 8)
+    spec = ModelSpec(name, (1, 8, 8), 10, manifest_of(networks.Recurrent()))
+    network = Network(spec, torch.device(device), [name])
+
+    for is_training in (False, True):
+        network.module.train(is_training)
+        network.forward(inputs).sum().backward()
+        assert network.module.used_cudnn == is_training

@@ -23,6 +23,7 @@ class Failure:
     message: str
     may_pass: bool  # another try could succeed
     lacked_memory: bool = False
+    spoiled_the_device: bool = False  # for this process, which has to be replaced
 
 
 class ComputeProcess:
@@ -64,7 +65,7 @@ class ComputeProcess:
             failure: Failure | None = self._pipe.recv()
         except (EOFError, ConnectionError):
             return Failure("The process that computed it died, perhaps for lack of memory.", True)
-        self._is_busy = False
+        self._is_busy = bool(failure and failure.spoiled_the_device)
         return failure
 
 

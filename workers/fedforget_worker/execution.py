@@ -11,7 +11,7 @@ from urllib3.exceptions import HTTPError
 
 from fedforget.errors import FedforgetError
 from fedforget.ml.federation.context import JobContext, Meter, Unlearned
-from fedforget.ml.models.network import TRAINING_PASSES, best_device
+from fedforget.ml.models.network import TRAINING_PASSES, best_device, is_spoiled
 from fedforget.ml.unlearning import Method, method_for, unchanged
 from fedforget_server.core.backend import Backend
 from fedforget_server.erasures.assignments import Assignment, Lease, Result, file_of
@@ -35,6 +35,14 @@ def warm_up() -> None:
 
 def attempt(backend: Backend, work: Lease | str) -> Failure | None:
     """A job, by its lease; or a search for relearning, by the model's name."""
+    failure = _attempt(backend, work)
+    if is_spoiled(best_device()):
+        cause = failure.message if failure else ""
+        return Failure(f"The GPU had a fault. {cause}", may_pass=True, spoiled_the_device=True)
+    return failure
+
+
+def _attempt(backend: Backend, work: Lease | str) -> Failure | None:
     try:
         if isinstance(work, Lease):
             _run(backend, work)

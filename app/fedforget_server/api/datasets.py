@@ -36,7 +36,7 @@ Receiver = Annotated[StoreAs, Depends(_receiver)]
 
 @router.put("/clients/{client}/dataset", **TAKES_TENSORS)
 def upload_dataset(client: Name, store_as: Receiver) -> DatasetOut:
-    """Make a client a hosted site: `inputs`, `labels`, and a JSON list `ids` in the metadata."""
+    """Make a client a hosted site: `inputs`, `labels`, and the bytes of a JSON list as `ids`."""
     return store_as("client", client)
 
 

@@ -43,16 +43,23 @@ def purge(backend: Backend, request_id: str, actor: str, *, dry_run: bool) -> Pu
     with backend.read() as db:
         request = get_request(db, request_id)
         model = get_model(db, request.model_name)
-    if request.purge_record is None:
-        datasets.bind_exclusions(backend, model)
-        with backend.blobs.workspace(request.model_name) as space:
-            preview = _let_go(backend, space, request_id, actor, dry_run)
-        if dry_run:
-            return preview
-    elif dry_run or request.purged_at:
+    if request.purge_record and (dry_run or request.purged_at):
         return Purge.model_validate({**request.purge_record, "dry_run": dry_run})
-    backend.blobs.sweep()
-    backend.blobs.clear_abandoned_scratch()
+    backend.store.check_erasable()
+    with backend.reserve.lent():
+        if request.purge_record is None:
+            datasets.bind_exclusions(backend, model)
+            with backend.blobs.workspace(request.model_name) as space:
+                preview = _let_go(backend, space, request_id, actor, dry_run)
+            if dry_run:
+                return preview
+        backend.blobs.sweep()
+        backend.blobs.clear_abandoned_scratch()
+        backend.store.check_erasable()  # the bucket may have been locked meanwhile
+        return _finish(backend, request_id, actor)
+
+
+def _finish(backend: Backend, request_id: str, actor: str) -> Purge:
     with backend.write() as db:
         request = get_request(db, request_id)
         if request.purged_at is None:

@@ -1,4 +1,7 @@
-"""A file of records: the tensors `inputs` and `labels`, and a JSON list `ids` in the metadata."""
+"""A file of records: the tensors `inputs` and `labels`, and perhaps a JSON list `ids`.
+
+The list is a tensor of its UTF-8 bytes or, for up to 100 MB, text in the metadata.
+"""
 
 import json
 import math
@@ -29,7 +32,7 @@ class RecordsFile(TensorFile):
     @cached_property
     def ids(self) -> list[str]:
         """Row numbers, if none were given."""
-        given = self.metadata.get("ids")
+        given = self.read("ids").tobytes() if "ids" in self.shapes else self.metadata.get("ids")
         try:
             return list(map(str, range(len(self)) if given is None else IDS.validate_json(given)))
         except ValidationError as error:
@@ -37,7 +40,7 @@ class RecordsFile(TensorFile):
             raise self.refusal(f"ids must be a JSON list of text or integers ({fault})") from error
 
     def check(self, spec: ModelSpec) -> None:
-        if self.shapes.keys() != {"inputs", "labels"}:
+        if self.shapes.keys() - {"ids"} != {"inputs", "labels"}:
             raise self.refusal(f'expected "inputs" and "labels", not {listed(list(self.shapes))}')
         inputs, labels = self.shapes["inputs"], self.shapes["labels"]
         if inputs[1:] != spec.input_shape:
@@ -90,13 +93,19 @@ class RecordsFile(TensorFile):
     def write_rows(self, rows: Array, path: Path, index: RecordIndex) -> Hashed:
         """In flat memory. Each record keeps its id, even one that was a row number."""
 
+        ids = [name for name, kept in zip(self.ids, rows, strict=True) if kept]
+        listing = np.frombuffer(json.dumps(ids).encode(), np.uint8)
+
         def chunks(name: str) -> Iterator[Array]:
+            if name == "ids":
+                yield listing
+                return
             start = 0
             for batch in self.batches(name):
                 yield batch[rows[start : start + len(batch)]].reshape(-1)
                 start += len(batch)
 
-        ids = [name for name, kept in zip(self.ids, rows, strict=True) if kept]
-        metadata = {"ids": json.dumps(ids)} | ({ROW_NUMBERS: ""} if index.has_row_numbers else {})
-        layout = {n: (self.dtype(n), (len(ids), *shape[1:])) for n, shape in self.shapes.items()}
+        layout = {n: (self.dtype(n), (len(ids), *self.shapes[n][1:])) for n in ("inputs", "labels")}
+        layout["ids"] = listing.dtype, listing.shape
+        metadata = {ROW_NUMBERS: ""} if index.has_row_numbers else None
         return tensor_files.write_chunks(layout, chunks, path, metadata)

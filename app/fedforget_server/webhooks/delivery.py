@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 ACTIONS = (
     *("request.accepted", "request.cancelled", "request.promoted", "request.purged"),
-    *("request.promotion-refused", "job.succeeded", "job.failed"),
+    *("request.promotion-refused", "request.relearned", "job.succeeded", "job.failed"),
 )
 TIMEOUT = 10
 LONGEST_BACK_OFF = 3600

@@ -17,7 +17,7 @@ def add(url: str, as_json: AsJson = False) -> None:
 @commands.command("list")
 def list_webhooks(as_json: AsJson = False) -> None:
     """List destinations."""
-    show_all(connect().webhooks(), as_json, "id url failures")
+    show_all(connect().webhooks(), as_json, "id url failures disabled")
 
 
 @commands.command()

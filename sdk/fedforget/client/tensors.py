@@ -94,15 +94,19 @@ def encode_records(inputs: Any, labels: Any, ids: Iterable[str | int] | None) ->
         ) from error
     if tensors["inputs"].dtype == torch.float64:
         tensors["inputs"] = tensors["inputs"].float()
-    metadata = None if ids is None else {"ids": json.dumps(record_ids(ids))}
-    return save(for_saving(tensors), metadata)
+    if ids is not None:  # not in the metadata, which safetensors caps at 100 MB
+        listing = bytearray(json.dumps(record_ids(ids)).encode())
+        tensors["ids"] = torch.frombuffer(listing, dtype=torch.uint8)
+    return save(for_saving(tensors))
 
 
 def read_records(path: Path) -> tuple[Tensor, Tensor, list[str | int] | None]:
     """The inputs, labels and ids in a file such as `encode_records` makes."""
     try:
         with safe_open(path, "pt") as file:
-            ids = json.loads((file.metadata() or {}).get("ids", "null"))
+            tensors, in_metadata = file.keys(), (file.metadata() or {}).get("ids", "null")
+            listing = file.get_tensor("ids").numpy().tobytes() if "ids" in tensors else in_metadata
+            ids = json.loads(listing)
             return file.get_tensor("inputs"), file.get_tensor("labels"), ids
     except (SafetensorError, ValueError) as error:
         raise FedforgetError(f"{path} is not safetensors of inputs and labels: {error}") from error

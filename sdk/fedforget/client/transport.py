@@ -17,7 +17,7 @@ from fedforget.errors import FedforgetError, ServiceError, UnreachableError, Ver
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 PAUSES = (0.2, 1.0, 3.0)
-WORTH_RETRYING = {429, 502, 503, 504}
+WORTH_RETRYING = {408, 429, 502, 503, 504}
 TIMEOUT = httpx.Timeout(600, connect=10)
 LONG_TRANSFER = 32 * 2**20
 CHUNK = 2**20

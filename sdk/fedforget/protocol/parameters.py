@@ -22,7 +22,7 @@ def sites_needed(quorum: float, remaining_clients: int) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class Common(Strict):
-    seed: int = setting(0, "The same seed and data give the same result.", ge=0, lt=2**31)
+    seed: int = setting(0, "On a CPU, the same seed and data give the same result.", ge=0, lt=2**31)
     site_deadline: float = setting(
         300.0, "Seconds of silence after which a remote site is left out.", gt=0, le=2_592_000
     )

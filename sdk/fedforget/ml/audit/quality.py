@@ -169,12 +169,15 @@ class Yardstick:
         )
 
     def _recovers(self, judged: Utility, control: Drops) -> bool:
-        """Whether the control is as good as the original wherever the result is not."""
+        """Whether the control passes the gate wherever the result does not, by a clear gain."""
         assert judged.control_drop
-        drops = [(control.get((int(c.label), c.measure)), c.tolerance) for c in judged.class_losses]
-        return self._is_within(judged.control_drop) and all(
-            drop is not None and drop.value <= allowed for drop, allowed in drops
-        )
+        for loss in judged.class_losses:
+            drop = control.get((int(loss.label), loss.measure))
+            if drop is None or drop.value > loss.drop.value / 2:
+                return False
+            if _corrected(drop, len(control)).low > loss.tolerance:
+                return False
+        return self._is_within(judged.control_drop)
 
 
 def _corrected(drop: Estimate, comparisons: int) -> Estimate:

@@ -26,6 +26,16 @@ def best_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def is_spoiled(device: torch.device) -> bool:
+    """After a fault on the device, every CUDA call in the process fails. Only a restart helps."""
+    try:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+    except RuntimeError:
+        return True
+    return False
+
+
 def has_fast_bfloat16(device: torch.device) -> bool:
     """In hardware: where it is emulated, it is slower than float32."""
     if device.type == "cuda":
@@ -96,6 +106,7 @@ class Network:
         )
         self._allowed = allowed
         self.module = self._build().float().to(self.device)
+        self._recurrent = [part for part in self.module.modules() if isinstance(part, nn.RNNBase)]
         for part in self.module.modules():
             if isinstance(part, nn.Embedding | nn.EmbeddingBag):
                 part.sparse = False  # the same gradient, in the form that every method takes
@@ -176,8 +187,14 @@ class Network:
         """Logits of the loaded weights. With gradients on, a backward pass is counted too."""
         passes = TRAINING_PASSES if torch.is_grad_enabled() else 1
         self.flops += passes * len(inputs) * self.forward_flops
-        with self.training_precision():
+        with self.training_precision(), self._without_cudnn_if_it_cannot_go_back():
             return self._run(inputs).float()
+
+    def _without_cudnn_if_it_cannot_go_back(self) -> contextlib.AbstractContextManager[object]:
+        """cuDNN's RNNs have no backward pass in eval mode, in which ascent and recovery run."""
+        if torch.is_grad_enabled() and any(not layer.training for layer in self._recurrent):
+            return torch.backends.cudnn.flags(enabled=False)
+        return contextlib.nullcontext()
 
     def training_precision(self) -> torch.autocast:
         """Weights stay in float32, and so does all scoring."""

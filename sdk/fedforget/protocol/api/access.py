@@ -50,6 +50,7 @@ class WebhookOut(Out):
     id: str
     url: str
     failures: int = Field(description="In a row. It is tried again, up to an hour apart.")
+    disabled: bool = Field(description="Its receiver answered 410.")
 
 
 class NewWebhook(WebhookOut):
