@@ -25,7 +25,7 @@ demo: install
 	$(BIN)/fedforget demo
 
 test: .venv-flower/.installed
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv-flower/.installed
 	$(BIN)/ruff check .

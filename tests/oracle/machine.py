@@ -291,8 +291,11 @@ class Erasures(RuleBasedStateMachine):
         assert report["request"] == case.request.id, "the report is about another request"
         assert report["scope"]["commitment"] == commitment(**case.opening)
         assert report["verdict"] == case.request.verdict
-        # No test has the power to clear so few records, so only exactness can pass.
-        if report["exact"] or report["verdict"] == "passed":
+        # Tests can clear a class. They have no power over so few records: only exactness passes.
+        is_cleared = any(check["outcome"] == "cleared" for check in report["checks"])
+        if report["exact"] or (
+            report["verdict"] == "passed" and not (is_cleared and report["scope"]["classes"])
+        ):
             assert not case.records & self.marks(content), "it is signed as gone, and is not"
         self.tally[report["verdict"]] += 1
 

@@ -14,7 +14,7 @@ CLASSES, PER_CLIENT = 4, 8
 CLIENTS = ["a", "b", "c", "d"]
 RECORDS = {name: range(PER_CLIENT * i, PER_CLIENT * (i + 1)) for i, name in enumerate(CLIENTS)}
 EVERY_RECORD = range(PER_CLIENT * len(CLIENTS))
-UNSEEN = range(len(EVERY_RECORD), len(EVERY_RECORD) + 60)
+UNSEEN = range(len(EVERY_RECORD), len(EVERY_RECORD) + 120)
 
 
 class Tracer(nn.Module):

@@ -55,7 +55,7 @@ def _loaded(module: nn.Module, twin: nn.Module) -> list[str]:
 def build_afresh(build: Callable[[], nn.Module], seed: int) -> tuple[nn.Module, list[str]]:
     """A module, and the tensors in it that are still as its factory loaded them."""
     module, twin = build(), build()
-    torch.manual_seed(seed + 1)  # the factory may have set a seed of its own
+    torch.default_generator.manual_seed(seed + 1)  # the factory may have set a seed of its own
     for owner in dict.fromkeys(name.rpartition(".")[0] for name in _loaded(module, twin)):
         for part in (module.get_submodule(owner), twin.get_submodule(owner)):
             if reset := next((getattr(part, n) for n in RESETS if hasattr(part, n)), None):

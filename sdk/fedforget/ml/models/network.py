@@ -57,7 +57,10 @@ def derive_seed(seed: int, *purpose: object) -> int:
 def global_seed(seed: int, device: torch.device) -> Iterator[None]:
     """Seed what takes no generator (dropout, initialisers), and restore the caller's state."""
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        torch.manual_seed(seed)
+        # `torch.manual_seed` also seeds absent devices, and takes a stack trace for each.
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.manual_seed(seed)
         yield
 
 
