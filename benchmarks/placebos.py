@@ -8,6 +8,7 @@ from fedforget.ml.federation.context import JobContext
 from fedforget.ml.models.records import seeded
 from fedforget.ml.models.weights import Weights
 from fedforget.protocol import orders
+from fedforget.protocol.scope import Selection
 
 SHORT_ASCENT_STEPS = 32
 
@@ -27,6 +28,7 @@ def _ascended(job: JobContext) -> Weights:
     order = orders.Ascend(
         exclude=federation.exclude.at(holder),
         forget=federation.forget.at(holder),
+        spare=Selection(),
         seed=0,
         generator_norm="group",
         project=True,

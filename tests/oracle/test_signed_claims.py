@@ -19,8 +19,8 @@ from tests.oracle.machine import Erasures
 STEPS = int(os.environ.get("FEDFORGET_ORACLE_STEPS", 600))
 SEED = int(os.environ.get("FEDFORGET_ORACLE_SEED", 0))
 RUN = settings(
-    max_examples=10,
-    stateful_step_count=40,
+    max_examples=5,
+    stateful_step_count=60,
     suppress_health_check=list(HealthCheck),
     phases=[Phase.generate],
     report_multiple_bugs=False,

@@ -94,6 +94,19 @@ def test_an_agent_on_the_wrong_file_does_not_pass(server, model, federation, poi
     assert not request.report()["exact"]
 
 
+@pytest.mark.parametrize(
+    ("verdict", "words"), [("inconclusive", "far more"), ("passed", "another number")]
+)
+def test_a_site_that_stays_is_held_to_the_size_that_it_trained_on(
+    server, model, federation, verdict, words
+):
+    served = federation.clients["oslo"][10:] if verdict == "passed" else federation.test
+    with serving(agent_for(server, model, "oslo", served)):
+        request = server.finish(model, client="lyon", ids=[0], **QUICK)
+    assert request.verdict == verdict
+    assert words in request.info.summary
+
+
 def test_two_sites_on_one_file_do_not_pass(server, model, federation):
     with serving(agent_for(server, model, "oslo", federation.clients["lyon"])):
         request = server.finish(model, clients=["lyon"], **QUICK)

@@ -71,8 +71,8 @@ def check(ways: list[WayBack], subject: str, moved: TensorFile, base: TensorFile
         steps = []
         for name, pairs in way["signs"].items():
             places, signs = np.array(pairs).T
-            start = _values_at(base, name, places) if base else 0
-            steps.append(signs * (_values_at(moved, name, places) - start))
+            start = base.values_at(name, places) if base else 0
+            steps.append(signs * (moved.values_at(name, places) - start))
         back = np.concatenate(steps)
         needed = min(AGREEMENT, AGREEMENT_OF_FEW * math.sqrt(len(back)))
         is_agreed = np.sign(back).sum() > needed * math.sqrt(len(back))
@@ -84,7 +84,3 @@ def check(ways: list[WayBack], subject: str, moved: TensorFile, base: TensorFile
                 "(`model.download_head`), and train on from that. If it really was trained from "
                 "the head, send it with trust_base. Nothing was stored.",
             )
-
-
-def _values_at(file: TensorFile, name: str, places: Array) -> Array:
-    return file.read(name).reshape(-1)[places].astype(np.float64)

@@ -121,6 +121,7 @@ class Binding(Strict):
 
 @dataclass(frozen=True)
 class Census(Strict):
+    records: int
     retained_by_class: list[int]
     forgotten_by_class: list[int]
     unknown_marks: list[str]

@@ -1,6 +1,5 @@
 """What a verdict rests on that the service cannot see, and the tests that there are of it."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -11,21 +10,13 @@ from fedforget.ml.federation.context import JobContext
 from fedforget.ml.federation.ledger import Ledger
 from fedforget.ml.measures import statistics
 from fedforget.ml.models.records import Records
-from fedforget.protocol.assumptions import CLEAN_START, OWN_DATA, data_free
+from fedforget.protocol.assumptions import CLEAN_START, data_free
 from fedforget.protocol.findings import Assumption, Check
 from fedforget.protocol.spec import listed, undeclared
 
 # A random network can give one label to everything, a backdoor's label too. Tests are run only on
 # a start that is this far from chance toward certainty, both in its accuracy and in its confidence.
 TRAINED_SHARE = 0.1
-
-
-def of_the_sites(job: JobContext) -> Assumption:
-    seen = Counter(census.first_rows for census in job.federation.census.values())
-    if twice := sum(count for first_rows, count in seen.items() if first_rows and count > 1):
-        note = f"{twice} sites begin with the same records. Give each its own file, then retry."
-        return replace(OWN_DATA, status="in-doubt", note=note)
-    return OWN_DATA
 
 
 def of_fixed_tensors(job: JobContext, ledger: Ledger) -> Iterator[Assumption]:

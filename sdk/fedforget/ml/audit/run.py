@@ -112,11 +112,12 @@ def _assumptions(
 ) -> tuple[list[Assumption], list[Check]]:
     assumed = list(job.start.assumptions) if job.start and "start" in ledger.sources else []
     checks: list[Check] = []
-    if exact and job.declared_start and CLEAN_START in assumed:
-        place = assumed.index(CLEAN_START)
-        assumed[place], checks = assumptions.test_declared_start(job, holdout, probes)
+    # An edit's tests lean on it too, through their reference.
+    if job.declared_start and (CLEAN_START in assumed or not exact):
+        tested, checks = assumptions.test_declared_start(job, holdout, probes)
+        assumed = [tested, *(each for each in assumed if each != CLEAN_START)]
     if job.federation.census:
-        assumed += [assumptions.of_the_sites(job), *assumptions.of_fixed_tensors(job, ledger)]
+        assumed += assumptions.of_fixed_tensors(job, ledger)
     if exact and ":" in job.network.spec.architecture:
         assumed.append(MODEL_CODE)
     return assumed, checks

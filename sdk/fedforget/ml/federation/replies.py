@@ -63,6 +63,8 @@ def _census_faults(
         if len(counts) != spec.num_classes or min(counts) < 0:
             yield f"its counts are not {spec.num_classes} numbers of records, one a class"
     kept = sum(census.retained_by_class)
+    if kept + sum(census.forgotten_by_class) > census.records:
+        yield f"its counts add up to more than its {census.records} records"
     excluded = range(spec.num_classes) if order.exclude.everything else order.exclude.classes
     if any(census.retained_by_class[label] for label in excluded):
         yield "it counts excluded records among those that it keeps"

@@ -93,7 +93,7 @@ class Federation:
         elif isinstance(order, DESCENT):
             self.ledger.note_use(name, order.exclude)
         elif census := reply.summary.census:
-            self._held[name] = sum(census.retained_by_class) + sum(census.forgotten_by_class)
+            self._held[name] = census.records
 
     def _take_up_new_exclusions(self) -> None:
         now = self.excluded_now()

@@ -99,6 +99,7 @@ class LocalSite:
         forgotten = self._forgotten(order.forget)
         own = fingerprints(self._id_key, forgotten.arrays()) if order.look_for else ()
         return Census(
+            len(self.records),
             retained.labels.bincount(minlength=classes).tolist(),
             forgotten.labels.bincount(minlength=classes).tolist(),
             sorted(
