@@ -14,6 +14,7 @@ from fedforget.ml.methods.conda import contribution_ratio
 from fedforget.ml.models.network import derive_seed
 from fedforget.ml.models.weights import Weights, flatten, weighted_average, with_vector
 from fedforget.protocol import orders
+from fedforget.protocol.scope import Selection
 
 PGA_RADIUS, PGA_STEPS_BETWEEN_CHECKS, PGA_RECORDS_CHECKED = 1 / 3, 4, 100
 
@@ -88,6 +89,7 @@ def pga(
             ascend = orders.Ascend(
                 exclude=federation.exclude.at(client),
                 forget=federation.forget.at(client),
+                spare=Selection(),
                 seed=federation.exchanges,
                 generator_norm="group",
                 project=False,

@@ -34,6 +34,7 @@ def _ascent(network: Network, weights: dict, records: Records, steps: int) -> No
     order = Ascend(
         exclude=Selection(),
         forget=Selection(),
+        spare=Selection(),
         seed=0,
         generator_norm="group",
         project=True,

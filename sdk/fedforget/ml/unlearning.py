@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from fedforget.errors import FedforgetError
+from fedforget.ml.audit.quality import RECALL_TOLERANCE
 from fedforget.ml.audit.run import audit
 from fedforget.ml.federation.context import JobContext, MemoryCache, Meter, Start, Unlearned
 from fedforget.ml.federation.ledger import Ledger
 from fedforget.ml.federation.replies import DivergedError
 from fedforget.ml.federation.rounds import QuorumError
+from fedforget.ml.methods import operating_point
 from fedforget.ml.methods.auto import auto, escalated
 from fedforget.ml.methods.conda import conda
 from fedforget.ml.methods.fedcare import fedcare
@@ -72,11 +74,12 @@ class Unlearning:
         first = self._audited(method)
         if not isinstance(self.parameters, AutoParameters):
             return first
+        first = self._with_recall_restored(first)
         if not (why := self._reason_to_retrain(self.parameters, first)):
             return first
         second = self._audited(partial(retrain, rounds=self.parameters.rounds))
-        costs = zip(*(vars(each.audit_cost).values() for each in (first, second)), strict=True)
-        both = Cost(*map(sum, costs))
+        second = self._with_recall_restored(second)
+        both = _audit_cost(first, second)
         # A retraining that does no better is no reason to give up the first result.
         if not self.parameters.require_passed and _is_better(first.findings, second.findings):
             step = {"step": "auto", "why": f"{why}, but a full retraining did no better"}
@@ -86,10 +89,32 @@ class Unlearning:
         return replace(second, unlearned=unlearned, audit_cost=both)
 
     def _audited(self, method: Method) -> Audited:
+        with self.job.federation.aside() as ledger:
+            unlearned = method(self.job)
+        return self._audit(unlearned, ledger, partial(self._control, method))
+
+    def _with_recall_restored(self, first: Audited) -> Audited:
+        """Only for new weights that rank every class well, and would fail on recall."""
+        utility = first.findings.utility
+        is_an_edit = first.ledger.sources & {"original", "upload"}
+        if is_an_edit or not utility or utility.outcome != "damaged":
+            return first
+        if {loss.measure for loss in utility.class_losses} != {"recall"}:
+            return first
+        slack = RECALL_TOLERANCE * self.parameters.tolerance
+        if not (moved := operating_point.restored(self.job, first.unlearned, slack)):
+            return first
+        second = self._audit(moved, first.ledger, None)
+        reasons = [*second.findings.reasons, operating_point.NOTE]
+        second = replace(second, findings=replace(second.findings, reasons=reasons))
+        better = second if _is_better(second.findings, first.findings) else first
+        return replace(better, audit_cost=_audit_cost(first, second))
+
+    def _audit(
+        self, unlearned: Unlearned, ledger: Ledger, control: Callable[[], Weights | None] | None
+    ) -> Audited:
         """What is audited is what is delivered: the weights in their registered types."""
         job = self.job
-        with job.federation.aside() as ledger:
-            unlearned = method(job)
         weights = as_registered(unlearned.weights, job.network.spec.manifest)
         if not is_finite(weights):
             raise FedforgetError("The method diverged to NaN or infinity. Check its parameters.")
@@ -101,7 +126,7 @@ class Unlearning:
             ledger,
             given=self.given,
             tolerance=self.parameters.tolerance,
-            control=partial(self._control, method),
+            control=control,
             classes=self.classes,
         )
         return Audited(weights, unlearned, ledger, findings, meter.read())
@@ -148,6 +173,10 @@ class Unlearning:
         ):
             return "the audit found it worse than the original"
         return None
+
+
+def _audit_cost(*runs: Audited) -> Cost:
+    return Cost(*map(sum, zip(*(vars(run.audit_cost).values() for run in runs), strict=True)))
 
 
 def _is_better(one: Findings, other: Findings) -> bool:

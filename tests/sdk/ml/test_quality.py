@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
 from fedforget.ml import simulation
@@ -13,6 +15,7 @@ from fedforget.ml.federation.ledger import Ledger
 from fedforget.ml.federation.rounds import Federation, RecordedRound
 from fedforget.ml.federation.sites.local import LocalSite
 from fedforget.ml.measures import statistics
+from fedforget.ml.methods import operating_point
 from fedforget.ml.models.network import Network
 from fedforget.ml.models.records import Records, seeded
 from fedforget.ml.unlearning import Unlearning, method_for
@@ -45,14 +48,20 @@ def job_on(clients, holdout, rounds=6, shift=0):
     )
 
 
-def run(job, parameters):
+def audited_run(job, parameters):
     tuning, audited = split_holdout(job.holdout)
     unlearning = Unlearning(replace(job, holdout=tuning), parameters, audited, {})
-    return unlearning.run(method_for(parameters)).findings
+    return unlearning.run(method_for(parameters))
 
 
-@pytest.mark.parametrize("parameters", [AutoParameters(), RetrainParameters()])
-@pytest.mark.parametrize("has_holdout", [True, False])
+def run(job, parameters):
+    return audited_run(job, parameters).findings
+
+
+@pytest.mark.parametrize(
+    ("parameters", "has_holdout"),
+    [(AutoParameters(), False), (RetrainParameters(), True), (RetrainParameters(), False)],
+)
 def test_a_rare_class_that_undeclared_class_weights_had_kept_is_not_lost_quietly(
     parameters, has_holdout
 ):
@@ -65,6 +74,39 @@ def test_a_rare_class_that_undeclared_class_weights_had_kept_is_not_lost_quietly
     assert findings.utility.drop.value < 0  # it errs less often, by never finding the class
     assert (findings.verdict, loss.label, loss.measure) == ("failed", "1", "recall")
     assert "recipe that was not registered" in findings.reasons[0]
+
+
+def test_auto_gives_a_class_that_it_ranks_as_well_its_recall_back_and_says_so():
+    clients = {f"site-{i}": risk_records(500, i) for i in range(4)}
+    job = job_on(clients, risk_records(6000, 9), shift=2.5)
+
+    result = audited_run(job, AutoParameters())
+
+    ill = risk_records(1000, 10, rare=1)
+    before, after = (
+        job.network.logits(weights, ill).argmax(1).float().mean()
+        for weights in (job.original, result.weights)
+    )
+    assert before > 0.5
+    assert after > before - 0.2
+    assert result.findings.verdict == "passed"
+    assert result.findings.reasons[-1].startswith("The output biases were moved")
+
+
+@given(st.integers(0, 999), st.floats(0, 1))
+def test_offsets_that_are_found_reach_every_floor(seed, floor):
+    labels = torch.arange(200) % 4
+    logits = torch.randn(200, 4, generator=seeded(seed)) + torch.tensor([2, 0, 0, -2])
+    logits[torch.arange(200), labels] += 2
+
+    offsets = operating_point.offsets_reaching(torch.full((4,), floor), logits, labels)
+
+    if offsets is None:
+        assert floor > 0.65
+    else:
+        is_right = (logits + offsets).argmax(1) == labels
+        assert min(is_right[labels == c].float().mean() for c in range(4)) >= floor - 1e-6
+        assert offsets[0] < offsets[3] or not offsets.any()
 
 
 def test_a_loss_that_the_data_was_worth_passes_and_the_report_opens_with_it():
