@@ -61,7 +61,7 @@ def assemble(
         plan.exclude,
         [RecordedRound(past.clients, past.lr) for past in plan.rounds],
         assignment.parameters.quorum,
-        erased=plan.erased,
+        erased=plan.untouchable,
         excluded_now=assignment.excluded_now,
         trained_on={name: client.examples for name, client in plan.clients.items()},
         unseen=unseen,

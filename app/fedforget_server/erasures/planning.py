@@ -31,6 +31,9 @@ class Plan:
     forget: Scope  # this request's data, and that of the earlier ones that go with it
     exclude: Scope  # everything that any request names: no site trains on it
     erased: Scope  # the part of that which is already out of the original
+    # What not even an ascent may touch: that, and what a promoted result never saw. The original
+    # only *may* have learned the latter since, and an ascent would put it there for certain.
+    untouchable: Scope
     also_forgets: list[str]  # those earlier requests
     exclusions: list[Exclusion]  # in force
     clients: dict[str, Client]
@@ -102,14 +105,21 @@ def plan(
     strict = Lineage(db, model, trust_acknowledgements=False)
     dealt_with = [r for r in lineage.in_force if r.promoted_checkpoint_id or r.request_id in done]
     provenance = strict.of(original.id) if dealt_with else ()
+    erased = {r.id for r in dealt_with if exposure(provenance, r.scope) != "present"}
+    unlearned_exactly = {
+        r.id
+        for r in dealt_with
+        if r.id not in erased
+        and r.promoted_checkpoint_id
+        and lineage.exposure(r.promoted_checkpoint_id, r.scope) == "never"
+    }
     return Plan(
         model=model,
         original=original,
         forget=forget,
         exclude=exclude,
-        erased=lineage.scope(
-            r.id for r in dealt_with if exposure(provenance, r.scope) != "present"
-        ),
+        erased=lineage.scope(erased),
+        untouchable=lineage.scope(erased | unlearned_exactly),
         also_forgets=outstanding,
         exclusions=lineage.in_force,
         clients=known,

@@ -19,6 +19,7 @@ from fedforget_server.core.storage.tensor_files import Array, TensorFile
 from fedforget_server.core.storage.weights import WeightsFile
 
 MOST_VALUES, MOST_SHARE = 256, 1 / 4  # so few that the signs rebuild nothing
+LEAST_CHANGE = 0.05  # of the largest. Rounding or one later round would turn a smaller one
 PROMOTIONS_REMEMBERED = 8
 MOST_OF_THE_WAY = 0.75
 # A large update goes part of any way by chance. This one's steps have to agree with the signs, by
@@ -52,6 +53,7 @@ def way_back(space: Workspace, manifest: Manifest, new: Blob, old: Blob) -> WayB
                 start += len(change)
     if not largest:
         return None
+    largest = [each for each in largest if abs(each.size) >= LEAST_CHANGE * abs(largest[0].size)]
     signs: dict[str, list[list[int]]] = {}
     for each in largest:
         signs.setdefault(each.name, []).append([each.place, 1 if each.size > 0 else -1])

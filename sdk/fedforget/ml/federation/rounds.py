@@ -45,7 +45,7 @@ class Federation:
     exclude: Scope
     recorded: Sequence[RecordedRound] = ()
     quorum: float = 0.5
-    erased: Scope = field(default_factory=Scope)  # what is already out of the original
+    erased: Scope = field(default_factory=Scope)  # what is never to be trained on again
     # What requests name now. One that is accepted during the job counts from the next exchange.
     excluded_now: Callable[[], Scope] = Scope
     trained_on: Mapping[str, float] = field(default_factory=dict)  # in each client's last round
