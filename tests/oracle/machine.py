@@ -133,7 +133,8 @@ class Erasures(RuleBasedStateMachine):
         base, barred = tracer.tensors_in(self.head()), set() if careless else self.named()
         used = {name: sorted(set(RECORDS[name]) - barred) for name in sorted(members)}
         updates = {n: (tracer.trained_on(base, own), len(own)) for n, own in used.items() if own}
-        with may_be_refused("forgotten-client", "empty-round"):
+        # Learning an erased record again can look like going back to the old weights.
+        with may_be_refused("forgotten-client", "empty-round", *["wrong-base"] * careless):
             self.model.record_round(self.rounds + 1, updates)
             self.rounds += 1
             self.new_head(self.head())
