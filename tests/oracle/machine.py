@@ -314,7 +314,8 @@ class Erasures(RuleBasedStateMachine):
         if case.is_exact and case.request.info.method == "retrain" and not done.rounds_set_aside:
             lost = (was & case.hosted) - now - self.named()
             assert not lost, "it lacks data that no standing request names"
-        self.replaced_head = before
+        if before != head:  # a base that is only some rounds old is taken on the trainer's word
+            self.replaced_head = before
         self.new_head(head)
         self.tally["promotions"] += 1
 

@@ -19,7 +19,7 @@ from tests.oracle.machine import Erasures
 STEPS = int(os.environ.get("FEDFORGET_ORACLE_STEPS", 600))
 SEED = int(os.environ.get("FEDFORGET_ORACLE_SEED", 0))
 RUN = settings(
-    max_examples=5,
+    max_examples=min(STEPS // 120, 25),  # the first of each batch is a single step
     stateful_step_count=60,
     suppress_health_check=list(HealthCheck),
     phases=[Phase.generate],
