@@ -25,7 +25,7 @@ demo: install
 	$(BIN)/fedforget demo
 
 test: .venv-flower/.installed
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv-flower/.installed
 	$(BIN)/ruff check .

@@ -31,7 +31,9 @@ def test_on_a_full_disk_downloads_and_purges_work_and_the_service_says_so(disk, 
             tiny.train("a", "b", "c")
         request = server.finish(tiny.model, clients=["a"])
         request.promote(override_reason="for the test")
-        server.backend.database.drop_erased_pages()  # so that the next write has to grow a file
+        with server.backend.database.engine.connect() as connection:
+            # So that the next write has to grow a file.
+            connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
         fill(disk)
 
         assert (answer := server.http.get("/readyz")).status_code == 503
