@@ -106,13 +106,6 @@ def updates_of(weights: Weights, clients: int) -> dict[str, tuple[Weights, int]]
     return {f"site-{number}": (nudged(weights), 100) for number in range(clients)}
 
 
-def processes_of(pid: int) -> list[int]:
-    """It, and all that it started."""
-    lists = Path(f"/proc/{pid}/task").glob("*/children")
-    children = [int(child) for path in lists for child in path.read_text().split()]
-    return [pid, *(each for child in children for each in processes_of(child))]
-
-
 def memory_growth(pids: list[int], work: Callable[[], object]) -> float:
     """Bytes: each process's peak during `work`, less what it held before. Linux only."""
 

@@ -15,12 +15,11 @@ from benchmarks.speed.bench import (
     Bench,
     Row,
     memory_growth,
-    processes_of,
     register,
     seconds,
     shown,
 )
-from tests.support.processes import Server
+from tests.support.processes import Server, processes_of
 
 REPEATS, STALLED, STALL_SECONDS = 3, 300, 3
 RECORDS = {"model": "absent", "granularity": "instance", "client": "oslo"}

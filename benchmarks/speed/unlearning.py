@@ -21,7 +21,6 @@ from benchmarks.speed.bench import (
     Row,
     medians,
     memory_growth,
-    processes_of,
     register,
     seconds,
     shown,
@@ -35,7 +34,7 @@ from fedforget.ml.models.weights import Weights
 from fedforget.protocol.parameters import FedcareParameters
 from fedforget_server.erasures import lifecycle
 from fedforget_worker import execution
-from tests.support.processes import Server
+from tests.support.processes import Server, processes_of
 from tests.support.stack import Stack
 
 ROUNDS, CLIENTS, ALPHA = 20, 10, 0.6

@@ -141,16 +141,16 @@ class Erasures(RuleBasedStateMachine):
 
     @rule(client=clients)
     def restart_the_trainer_on_its_old_weights(self, client):
+        """Only weights with erased marks: a base that is merely old is the trainer's word."""
         if self.replaced_head is None:
             return
-        before = self.marks(self.head())
+        erased = self.named(lambda case: case.request.info.promoted_at)
+        if not erased & self.marks(self.replaced_head) - self.marks(self.head()):
+            return
         update = tracer.trained_on(tracer.tensors_in(self.replaced_head), [])
         with may_be_refused("forgotten-client", "wrong-base"):
             self.service.model("tracer").record_round(self.rounds + 1, {client: (update, 1)})
-            self.rounds += 1
-            self.new_head(head := self.head())
-            erased = self.named(lambda case: case.is_exact and case.request.info.promoted_at)
-            assert not erased & self.marks(head) - before, "old weights brought erased data back"
+            raise AssertionError("old weights brought erased data back")
 
     @rule(client=clients, order=st.integers(0, 3), with_ids=st.booleans(), with_purged=rarely)
     def upload_dataset(self, client, order, with_ids, with_purged):
@@ -314,8 +314,7 @@ class Erasures(RuleBasedStateMachine):
         if case.is_exact and case.request.info.method == "retrain" and not done.rounds_set_aside:
             lost = (was & case.hosted) - now - self.named()
             assert not lost, "it lacks data that no standing request names"
-        if before != head:  # a base that is only some rounds old is taken on the trainer's word
-            self.replaced_head = before
+        self.replaced_head = before
         self.new_head(head)
         self.tally["promotions"] += 1
 

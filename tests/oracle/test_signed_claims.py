@@ -84,7 +84,7 @@ def _any_base_believed(monkeypatch):
 FAULTS = {
     _never_whatever_it_saw: "signed as gone",
     _orders_that_withhold_nothing: "signed as gone|a record survived",
-    _any_base_believed: "old weights brought|marks survived",
+    _any_base_believed: "old weights brought",
 }
 RARER_FAULTS = {
     _records_bound_to_their_place: "signed as gone|records|a record survived",

@@ -13,7 +13,16 @@ from sqlalchemy import select
 from fedforget.ml import architectures, datasets, simulation
 from fedforget_server.registry.tables.rounds import Update
 from tests.support.checks import need, read_arrays
-from tests.support.processes import ROOT, TOKEN, Process, Server, environment, free_port, wait_until
+from tests.support.processes import (
+    ROOT,
+    TOKEN,
+    Process,
+    Server,
+    environment,
+    free_port,
+    processes_of,
+    wait_until,
+)
 
 BIN = ROOT / ".venv-flower" / "bin"
 CASES = ROOT / "tests/support/flower_cases.py"
@@ -60,7 +69,10 @@ def flower(server, folder):
         yield lambda config: run(BIN / "flwr", "run", ".", "--run-config", config)
     finally:
         for process in started:
-            process.signal_all(signal.SIGKILL)
+            process.signal_all(signal.SIGSTOP)
+            for pid in processes_of(process.child.pid):  # an app runs in a session of its own
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
             process.child.wait()
 
 

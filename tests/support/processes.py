@@ -59,6 +59,13 @@ def run_next_job(backend, model):
     return lease
 
 
+def processes_of(pid):
+    """It, and all that it started."""
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    children = [int(child) for path in lists for child in path.read_text().split()]
+    return [pid, *(each for child in children for each in processes_of(child))]
+
+
 class Process:
     def __init__(self, command, log, ready, **popen):
         self.command, self.log, self.ready, self.popen = list(map(str, command)), log, ready, popen
