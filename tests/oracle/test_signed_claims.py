@@ -78,7 +78,7 @@ def _words_erased_from_one_request_alone(monkeypatch):
 
 
 def _any_base_believed(monkeypatch):
-    monkeypatch.setattr(base_check, "check", lambda *_: None)
+    monkeypatch.setattr(base_check, "check", lambda *_, **__: None)
 
 
 FAULTS = {

@@ -6,8 +6,9 @@ starts at its base and goes its own way. One from the old weights has gone most 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -26,12 +27,14 @@ MOST_OF_THE_WAY = 0.75
 # this many standard errors; or, where the values are few, by this share of the most that they can.
 AGREEMENT, AGREEMENT_OF_FEW = 4, 0.8
 
-WayBack = dict[str, Any]  # "distance", and "signs": for each tensor, its places and their signs
+# "signs": for each tensor, its places and their signs. "origin": the new weights' mean along those.
+WayBack = dict[str, Any]  # and "distance"
 
 
 @dataclass(frozen=True)
 class _Change:
     size: float
+    now: float
     name: str
     place: int
 
@@ -48,7 +51,7 @@ def way_back(space: Workspace, manifest: Manifest, new: Blob, old: Blob) -> WayB
             for now, before in zip(*(file.chunks(name) for file in files), strict=True):
                 floor = abs(largest[-1].size) if len(largest) == most else 0
                 change = before.astype(np.float32) - now.astype(np.float32)
-                largest += _largest(change, floor, most, name, start)
+                largest += _largest(change, now, floor, most, name, start)
                 largest = sorted(largest, key=lambda each: -abs(each.size))[:most]
                 start += len(change)
     if not largest:
@@ -57,28 +60,44 @@ def way_back(space: Workspace, manifest: Manifest, new: Blob, old: Blob) -> WayB
     signs: dict[str, list[list[int]]] = {}
     for each in largest:
         signs.setdefault(each.name, []).append([each.place, 1 if each.size > 0 else -1])
-    return {"distance": sum(abs(each.size) for each in largest) / len(largest), "signs": signs}
+    return {
+        "distance": fmean(abs(each.size) for each in largest),
+        "origin": fmean(each.now if each.size > 0 else -each.now for each in largest),
+        "signs": signs,
+    }
 
 
-def _largest(change: Array, floor: float, most: int, name: str, start: int) -> Iterator[_Change]:
+def _largest(
+    change: Array, now: Array, floor: float, most: int, name: str, start: int
+) -> Iterator[_Change]:
     places = np.flatnonzero(np.abs(change) > floor)
     if len(places) > most:
         places = places[np.argpartition(-np.abs(change[places]), most)[:most]]
-    return (_Change(float(change[place]), name, start + int(place)) for place in places)
+    return (_Change(float(change[at]), float(now[at]), name, start + int(at)) for at in places)
 
 
-def check(ways: list[WayBack], subject: str, moved: TensorFile, base: TensorFile | None) -> None:
-    """`moved` is a delta, or weights that started from `base`."""
+def _along(way: WayBack, file: TensorFile) -> Array:
+    columns = {name: np.array(pairs).T for name, pairs in way["signs"].items()}
+    return np.concatenate([signs * file.values_at(n, at) for n, (at, signs) in columns.items()])
+
+
+def check(
+    ways: list[WayBack],
+    subject: str,
+    moved: TensorFile,
+    base: Callable[[], TensorFile],
+    *,
+    is_delta: bool,
+) -> None:
+    """`base` is fetched only where it is needed."""
     for way in ways:
-        steps = []
-        for name, pairs in way["signs"].items():
-            places, signs = np.array(pairs).T
-            start = base.values_at(name, places) if base else 0
-            steps.append(signs * (moved.values_at(name, places) - start))
-        back = np.concatenate(steps)
+        back = _along(way, moved) - (0 if is_delta else _along(way, base()))
         needed = min(AGREEMENT, AGREEMENT_OF_FEW * math.sqrt(len(back)))
-        is_agreed = np.sign(back).sum() > needed * math.sqrt(len(back))
-        if is_agreed and back.mean() > MOST_OF_THE_WAY * way["distance"]:
+        if np.sign(back).sum() <= needed * math.sqrt(len(back)):
+            continue
+        # Honest rounds since the promotion may have gone part of the way already.
+        gone = np.clip(_along(way, base()).mean() - way["origin"], 0, way["distance"] / 2)
+        if back.mean() > MOST_OF_THE_WAY * (way["distance"] - gone):
             raise ConflictError(
                 "wrong-base",
                 f"{subject} lies nearer the weights that an erasure replaced than the base that it "

@@ -1,6 +1,8 @@
 """A round's files arrive one by one, and count for nothing until the round is committed."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal
 
 from sqlalchemy import select
@@ -131,20 +133,20 @@ def _store(
 ) -> Blob:
     manifest, space = slot.model.spec.manifest, upload.space
     subject = f"Round {slot.number}, " + (f'client "{client}"' if client else "result")
-    if client == RESULT:
-        result = checkpoints.as_registered(upload, manifest, subject)
-        if ways_back:
-            with space.open(checkpoints.file_of(base)) as path:
-                base_check.check(ways_back, subject, TensorFile(result.path), TensorFile(path))
-        return space.stage(result)
-    file = WeightsFile(upload.path, manifest, subject)
-    if kind == "delta":
-        delta = file.write_delta(None, space.new_file())
-    else:
-        with space.open(checkpoints.file_of(base)) as path:
-            delta = file.write_delta(WeightsFile(path, manifest), space.new_file())
-    base_check.check(ways_back, subject, TensorFile(delta.path), None)
-    return space.stage(delta)
+    with ExitStack() as stack:
+
+        @cache
+        def base_file() -> WeightsFile:
+            return WeightsFile(stack.enter_context(space.open(checkpoints.file_of(base))), manifest)
+
+        if client == RESULT:
+            stored = checkpoints.as_registered(upload, manifest, subject)
+        else:
+            file = WeightsFile(upload.path, manifest, subject)
+            stored = file.write_delta(None if kind == "delta" else base_file(), space.new_file())
+        moved, is_delta = TensorFile(stored.path), client != RESULT
+        base_check.check(ways_back, subject, moved, lambda: base_file().file, is_delta=is_delta)
+    return space.stage(stored)
 
 
 def abandon(db: Session, updates: list[Update]) -> None:
