@@ -132,6 +132,8 @@ class Erasures(RuleBasedStateMachine):
         """A careless site goes on training on forgotten records, which the service cannot see."""
         base, barred = tracer.tensors_in(self.head()), set() if careless else self.named()
         used = {name: sorted(set(RECORDS[name]) - barred) for name in sorted(members)}
+        if careless:  # relearning blurs the way back, a limit that docs/recording.md states
+            self.replaced_head = None
         updates = {n: (tracer.trained_on(base, own), len(own)) for n, own in used.items() if own}
         # Learning an erased record again can look like going back to the old weights.
         with may_be_refused("forgotten-client", "empty-round", *["wrong-base"] * careless):

@@ -28,7 +28,7 @@ ALWAYS_REMAINS = {
     "one keyed hash of the first records of each remote site's file": (
         "Needed to tell when a site serves another file."
     ),
-    "the sign of the change in up to 256 weights, for each of the last eight promotions": (
+    "the signs of up to 256 weights' changes, and two means, for the last eight promotions": (
         "Needed to refuse a round that was trained from the old weights."
     ),
     "other clients' records, deltas and sums": (

@@ -27,8 +27,9 @@ MOST_OF_THE_WAY = 0.75
 # this many standard errors; or, where the values are few, by this share of the most that they can.
 AGREEMENT, AGREEMENT_OF_FEW = 4, 0.8
 
-# "signs": for each tensor, its places and their signs. "origin": the new weights' mean along those.
-WayBack = dict[str, Any]  # and "distance"
+# "signs" has each tensor's places and their signs. Along those, "origin" is the mean of the new
+# weights, and "distance" how much further the old ones lay.
+WayBack = dict[str, Any]
 
 
 @dataclass(frozen=True)
