@@ -24,8 +24,9 @@ install: .venv/.installed
 demo: install
 	$(BIN)/fedforget demo
 
+# The tests start hundreds of processes, which should not each compile the source.
 test: .venv-flower/.installed
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv-flower/.installed
 	$(BIN)/ruff check .
