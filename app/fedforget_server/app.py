@@ -19,6 +19,7 @@ from fedforget_server.api import (
     checkpoints,
     clients,
     datasets,
+    evidence,
     health,
     jobs,
     models,
@@ -27,13 +28,7 @@ from fedforget_server.api import (
     site,
     tokens,
 )
-from fedforget_server.console import (
-    form_routes,
-    log_routes,
-    model_routes,
-    request_routes,
-    session_routes,
-)
+from fedforget_server.console import routes as console
 from fedforget_server.core import background, problems
 from fedforget_server.core.backend import TRANSFERS_AT_ONCE, Backend
 from fedforget_server.core.bodies import BodyGuard
@@ -49,8 +44,7 @@ logger = logging.getLogger(__name__)
 THREADS = TRANSFERS_AT_ONCE + 64  # so that uploads never leave other calls without one
 FEATURES = (
     *(models, clients, checkpoints, rounds, datasets),
-    *(requests, actions, jobs, site, audit_log, tokens, webhooks, health),
-    *(session_routes, request_routes, form_routes, model_routes, log_routes),
+    *(requests, actions, evidence, jobs, site, audit_log, tokens, webhooks, health, console),
 )
 PROBLEM: dict[str, Any] = {
     "description": "RFC 9457 problem details.",

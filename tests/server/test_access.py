@@ -12,12 +12,10 @@ from tests.support.checks import refused
 from tests.support.federation import Tiny
 from tests.support.processes import Process
 
-ADMIN, OPERATOR, READER, SITE = (
-    {"admin"},
-    {"admin", "operator"},
-    {"admin", "operator", "auditor"},
-    {"site"},
-)
+ADMIN, SITE = {"admin"}, {"site"}
+OPERATOR = ADMIN | {"operator"}
+OFFICER = OPERATOR | {"officer"}
+READER = OFFICER | {"auditor"}
 ANYONE = READER | SITE | {None}
 RULES = {
     operation: roles
@@ -29,17 +27,17 @@ RULES = {
             READER,
             """list_models get_model list_clients list_checkpoints get_checkpoint list_rounds
             list_unlearn_requests get_unlearn_request get_report get_receipt get_job list_events
-            export_log get_signed_head get_metrics""",
+            export_log get_signed_head get_metrics download_evidence""",
         ),
         (
             OPERATOR,
             """register_model declare set_retention readmit_client
             upload_checkpoint download_checkpoint
             upload_update upload_result commit_round abandon_round upload_dataset upload_holdout
-            upload_probe create_unlearn_request download_result open_scope_commitment
-            cancel_request retry_request promote_request purge_request extend_deadline
-            set_legal_hold""",
+            upload_probe download_result open_scope_commitment
+            cancel_request retry_request promote_request purge_request""",
         ),
+        (OFFICER, "create_unlearn_request extend_deadline set_legal_hold"),
         (
             SITE,
             """get_enrolment heartbeat describe_site_data acknowledge_exclusions get_work
@@ -92,6 +90,17 @@ def test_a_token_reaches_nothing_of_other_models(server, tiny):
             assert answer.status_code == 403, name
     for path in ("/models", "/unlearn-requests", "/audit-log", "/metrics", "/audit-log/export"):
         assert tiny.name not in http.get(path).text
+
+
+@pytest.mark.parametrize("option", ["promote_on_pass", "hold_training", "set_aside_rounds"])
+def test_an_officer_cannot_promote_or_stop_training_by_way_of_a_request(server, tiny, option):
+    tiny.train("a", "b")
+    officer = fedforget.connect(server.url, server.service.create_token("officer").token)
+    with refused(403, "wrong-role"):
+        officer.model(tiny.name).forget(clients=["a"], **{option: True})
+    assert officer.requests(model=tiny.name) == []
+    request = officer.model(tiny.name).forget(clients=["a"], reference="DSR/2027/14")
+    assert request.extend(1, "Many sites").set_legal_hold(True, "A claim").info.legal_hold
 
 
 @pytest.mark.parametrize("how", ["revoked", "expired"])

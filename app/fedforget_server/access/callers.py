@@ -1,7 +1,7 @@
 """Who is calling. A route states its rule by the type of its `caller`."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated
@@ -34,6 +34,9 @@ class Caller:
             raise ForbiddenError("other-model", "This token is not valid for that model.")
 
 
+CONFIGURED_ADMIN = Caller("admin", "admin")  # whoever has FEDFORGET_ADMIN_TOKEN
+Identify = Callable[[Backend, str], Caller]
+
 # Built once: building a statement takes longer than running it, and every call runs this one.
 _LIVE_TOKEN = (
     tokens.live_tokens()
@@ -45,7 +48,7 @@ _LIVE_TOKEN = (
 def identify(backend: Backend, secret: str) -> Caller:
     digest, admin = tokens.digest(secret), backend.settings.admin_token
     if admin and secrets.compare_digest(digest, tokens.digest(admin.get_secret_value())):
-        return Caller("admin", "admin")
+        return CONFIGURED_ADMIN
     with backend.read() as db:
         token = db.connection().execute(_LIVE_TOKEN, {"digest": digest}).first()
     if token is None:
@@ -64,19 +67,19 @@ class Allow:
     async def __call__(self, request: Request, credentials: Credentials) -> Caller:
         return await self.let_in(request, credentials.credentials if credentials else "")
 
-    async def let_in(self, request: Request, secret: str) -> Caller:
+    async def let_in(self, request: Request, secret: str, by: Identify = identify) -> Caller:
         """Once for a request, though `admit_before_body` and then the route both ask."""
         if getattr(request.state, "rule", None) is not self:
             allowance = allowance_of(request)
             backend = allowance.backend
-            request.state.caller = await backend.look_up(partial(self.admit, backend, secret))
+            request.state.caller = await backend.look_up(partial(self.admit, backend, secret, by))
             request.state.rule = self
-            allowance.grant(request.state.caller.id, partial(identify, backend, secret))
+            allowance.grant(request.state.caller.id, partial(by, backend, secret))
         caller: Caller = request.state.caller
         return caller
 
-    def admit(self, backend: Backend, secret: str) -> Caller:
-        caller = identify(backend, secret)
+    def admit(self, backend: Backend, secret: str, by: Identify = identify) -> Caller:
+        caller = by(backend, secret)
         backend.rate_limit.admit(caller.id)
         if caller.role not in self.roles:
             raise ForbiddenError(
@@ -99,9 +102,13 @@ def _rules_of(dependant: Dependant) -> Iterator[Allow]:
         yield from _rules_of(dependency)
 
 
-OPERATORS, READERS = Allow("admin", "operator"), Allow("admin", "operator", "auditor")
+ADMINS = Allow("admin")
+OPERATORS = Allow(*ADMINS.roles, "operator")
+OFFICERS = Allow(*OPERATORS.roles, "officer")
+READERS = Allow(*OFFICERS.roles, "auditor")
 
-Admin = Annotated[Caller, Depends(Allow("admin"))]
+Admin = Annotated[Caller, Depends(ADMINS)]
 Operator = Annotated[Caller, Depends(OPERATORS)]
+Officer = Annotated[Caller, Depends(OFFICERS)]
 Reader = Annotated[Caller, Depends(READERS)]
 Agent = Annotated[Caller, Depends(Allow("site"))]

@@ -19,3 +19,12 @@ class Token(Table):
     client: Mapped[str | None]
     expires_at: Mapped[datetime]
     revoked: Mapped[bool] = mapped_column(default=False)
+
+
+class ConsoleSession(Table):
+    __tablename__ = "console_sessions"
+
+    secret_sha256: Mapped[str] = mapped_column(primary_key=True)
+    caller_id: Mapped[str]
+    token_proof: Mapped[str]  # shows when FEDFORGET_ADMIN_TOKEN, which has no row, has changed
+    expires_at: Mapped[datetime] = mapped_column(index=True)

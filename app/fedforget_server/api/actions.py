@@ -12,7 +12,7 @@ from fedforget.protocol.api.requests import (
     Purge,
     UnlearnRequestOut,
 )
-from fedforget_server.access.callers import Operator
+from fedforget_server.access.callers import Officer, Operator
 from fedforget_server.api.requests import show
 from fedforget_server.core.backend import BackendDep
 from fedforget_server.core.idempotency import IdempotencyKey
@@ -71,7 +71,7 @@ def purge_request(
 
 @router.put("/extension")
 def extend_deadline(
-    request_id: Id, body: ExtensionIn, caller: Operator, backend: BackendDep
+    request_id: Id, body: ExtensionIn, caller: Officer, backend: BackendDep
 ) -> UnlearnRequestOut:
     """Refused once the deadline has passed, and if it would shorten an earlier extension."""
     model = show(backend, request_id, caller).model
@@ -82,7 +82,7 @@ def extend_deadline(
 
 @router.put("/legal-hold")
 def set_legal_hold(
-    request_id: Id, body: LegalHoldIn, caller: Operator, backend: BackendDep
+    request_id: Id, body: LegalHoldIn, caller: Officer, backend: BackendDep
 ) -> UnlearnRequestOut:
     """While any of a model's requests is held, nothing of that model is purged."""
     model = show(backend, request_id, caller).model

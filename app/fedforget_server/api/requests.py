@@ -1,44 +1,44 @@
 """Filing a request, and reading it and its results."""
 
-from datetime import date
 from functools import partial
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Header, Query, Response
+from fastapi import APIRouter, Depends, Header, Response
 from fastapi.responses import JSONResponse
 
-from fedforget.protocol.api.common import Id, ModelName, Page
+from fedforget.protocol.api.common import Id, Page
 from fedforget.protocol.api.requests import (
     FINISHED,
     Preflight,
+    RequestFilters,
     ScopeOpening,
-    State,
     UnlearnRequestIn,
     UnlearnRequestOut,
 )
-from fedforget_server.access.callers import Caller, Operator, Reader
+from fedforget_server.access.callers import OPERATORS, Caller, Officer, Operator, Reader
 from fedforget_server.core.backend import Backend, BackendDep
-from fedforget_server.core.database import now
 from fedforget_server.core.idempotency import IdempotencyKey
 from fedforget_server.core.paging import PagingDep
 from fedforget_server.core.polling import Wait, poll
-from fedforget_server.core.problems import ConflictError, GoneError
+from fedforget_server.core.problems import ConflictError, ForbiddenError, GoneError
 from fedforget_server.core.storage.transfers import GIVES_TENSORS, TransferDep
-from fedforget_server.erasures import requests
+from fedforget_server.erasures import requests, search
 from fedforget_server.erasures.lookup import (
+    WITH_REASONS,
     get_request,
     present,
+    present_all,
     record_event,
     result_id,
-    visible_to,
 )
 from fedforget_server.erasures.reports import page
-from fedforget_server.erasures.tables.jobs import Job
 from fedforget_server.erasures.tables.requests import UnlearnRequest
 from fedforget_server.log import notes
 from fedforget_server.registry import checkpoints
 
 router = APIRouter(prefix="/unlearn-requests", tags=["requests"])
+
+OPERATORS_OPTIONS = ("hold_training", "promote_on_pass", "set_aside_rounds")
 
 
 def show(backend: Backend, request_id: str, caller: Caller) -> UnlearnRequestOut:
@@ -46,17 +46,25 @@ def show(backend: Backend, request_id: str, caller: Caller) -> UnlearnRequestOut
         return present(backend, db, caller, get_request(db, request_id, caller))
 
 
+def check_may_file(caller: Caller, body: UnlearnRequestIn) -> None:
+    """An officer may not promote or stop training, so cannot ask for either in a request."""
+    asked = [name for name in OPERATORS_OPTIONS if getattr(body, name)]
+    if asked and caller.role not in OPERATORS.roles:
+        raise ForbiddenError("wrong-role", f'Only an operator may file with "{asked[0]}".')
+
+
 @router.post(
     "", status_code=202, responses={200: {"model": Preflight, "description": "For a dry run."}}
 )
 def create_unlearn_request(
     body: UnlearnRequestIn,
-    caller: Operator,
+    caller: Officer,
     backend: BackendDep,
     response: Response,
     idempotency_key: IdempotencyKey = None,
 ) -> UnlearnRequestOut | Preflight:
     """Ask for clients, some of a client's records, or classes to be forgotten."""
+    check_may_file(caller, body)
     if body.dry_run:
         response.status_code = 200
         return requests.preview(backend, body, caller)
@@ -70,27 +78,17 @@ def list_unlearn_requests(
     caller: Reader,
     backend: BackendDep,
     paging: PagingDep,
-    model: ModelName | None = None,
-    state: State | None = None,
-    due_by: Annotated[date | None, Query(description="Not purged, and due by this day.")] = None,
-    overdue: Annotated[bool, Query(description="Not purged, and due before today.")] = False,
+    filters: Annotated[RequestFilters, Depends()],
 ) -> Page[UnlearnRequestOut]:
-    query = visible_to(caller)
-    if model:
-        query = query.filter_by(model_name=model)
-    if due_by or overdue:
-        query = query.filter_by(cancelled=False, purged_at=None)
-    if due_by:
-        query = query.where(UnlearnRequest.due_on <= due_by)
-    if overdue:
-        query = query.where(UnlearnRequest.due_on < now().date())
-    if state:
-        query = query.filter_by(cancelled=state == "cancelled")
-    if state and state != "cancelled":
-        query = query.where(UnlearnRequest.job.has(Job.state == state))
+    """`search` is part of a reference, or the start of an id.
+
+    `due_from`, `due_by` and `overdue` match only requests that are neither purged nor cancelled.
+    """
+    query = search.matching(caller, filters).options(*WITH_REASONS)
     with backend.read() as db:
-        return paging.page(
-            db, query, UnlearnRequest.position, partial(present, backend, db, caller)
+        rows = paging.page(db, query, UnlearnRequest.position, lambda row: row)
+        return Page(
+            items=present_all(backend, db, caller, rows.items), next_cursor=rows.next_cursor
         )
 
 
@@ -124,7 +122,9 @@ def get_report(
         result_id(request)
         record_event(db, caller.id, "report.downloaded", request, job=request.job_id)
         envelope = request.report or request.job.report or {}
-    return page.render(envelope) if "text/html" in accept else JSONResponse(envelope)
+    response = page.render(envelope) if "text/html" in accept else JSONResponse(envelope)
+    response.headers["Cache-Control"] = "no-store"
+    return response
 
 
 @router.get("/{request_id}/receipt")

@@ -45,4 +45,5 @@ def extend(db: Session, request: UnlearnRequest, months: int, reason: Note, acto
 def set_hold(db: Session, request: UnlearnRequest, held: bool, reason: Note, actor: str) -> None:
     _check_open(request)
     request.legal_hold = held
-    record_event(db, actor, "request.legal-hold-set", request, held=held, note=reason)
+    action = "request.legal-hold-set" if held else "request.legal-hold-released"
+    record_event(db, actor, action, request, held=held, note=reason)

@@ -1,9 +1,10 @@
 """Finding a request, showing it, and logging what happens to it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from sqlalchemy import Select, bindparam, select
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, selectinload
 
 from fedforget.protocol.api.requests import Progress, UnlearnRequestOut
 from fedforget.protocol.scope import hash_record_id
@@ -14,12 +15,17 @@ from fedforget_server.core.backend import Backend
 from fedforget_server.core.problems import ConflictError, NotFoundError
 from fedforget_server.erasures.tables.requests import UnlearnRequest
 from fedforget_server.log import notes
+from fedforget_server.log.tables import Event
 from fedforget_server.registry import clients
 from fedforget_server.registry.models import get_model
 from fedforget_server.registry.tables.models import Model
 
 # Built once, since every poll runs it.
 _BY_ID = select(UnlearnRequest).where(UnlearnRequest.id == bindparam("id"))
+WITH_REASONS = (
+    selectinload(UnlearnRequest.reason_note),
+    selectinload(UnlearnRequest.extension_note),
+)
 
 
 def get_request(db: Session, request_id: str, caller: Caller | None = None) -> UnlearnRequest:
@@ -72,6 +78,31 @@ def record_event(
 def present(
     backend: Backend, db: Session, caller: Caller, request: UnlearnRequest
 ) -> UnlearnRequestOut:
+    return present_all(backend, db, caller, [request])[0]
+
+
+def present_all(
+    backend: Backend, db: Session, caller: Caller, requests: Sequence[UnlearnRequest]
+) -> list[UnlearnRequestOut]:
+    reasons = notes.read_all(
+        backend, (note for each in requests for note in (each.reason_note, each.extension_note))
+    )
+    return [_present(backend, db, caller, request, reasons) for request in requests]
+
+
+def _may_see_ids(db: Session, caller: Caller, request: UnlearnRequest) -> bool:
+    """An officer sees only those that the same token typed."""
+    filer = select(Event.actor).filter_by(request=request.id, action="request.accepted")
+    return caller.role in OPERATORS.roles or db.scalar(filer) == caller.id
+
+
+def _present(
+    backend: Backend,
+    db: Session,
+    caller: Caller,
+    request: UnlearnRequest,
+    reasons: dict[str | None, str],
+) -> UnlearnRequestOut:
     names = select(Model.classes).filter_by(name=request.model_name)
     class_names = db.scalars(names).one() if request.classes else []
     shown = {
@@ -82,10 +113,10 @@ def present(
         "client": request.clients[0] if request.granularity == "instance" else None,
         "id_count": request.record_count or None,
         "classes": [class_names[index] for index in request.classes] or None,
-        "reason": notes.read(backend, request.reason_note),
-        "extension_reason": notes.read(backend, request.extension_note),
+        "reason": reasons.get(request.reason_key),
+        "extension_reason": reasons.get(request.extension_key),
     }
-    if request.job.unmatched and request.scope_note and caller.role in OPERATORS.roles:
+    if request.job.unmatched and request.scope_note and _may_see_ids(db, caller, request):
         key, unmatched = get_model(db, request.model_name).id_key, set(request.job.unmatched)
         given = notes.read(backend, request.scope_note)["ids"]
         ids = [record_id for record_id in given if hash_record_id(key, record_id) in unmatched]

@@ -7,14 +7,18 @@ dead tuples, statistics, dumps and write-ahead log, and no statement reliably re
 import contextlib
 import json
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from fedforget.evidence.digests import commitment
 from fedforget_server.core.backend import Backend
 from fedforget_server.core.storage.blobs import Blob, Workspace
 from fedforget_server.core.storage.hashed import write_hashed
+
+READ_AT_ONCE = 8  # within the ten connections that the store's client keeps
 
 
 @dataclass(frozen=True)
@@ -44,3 +48,12 @@ def opening(backend: Backend, blob: Blob) -> dict[str, Any]:
 
 def read(backend: Backend, blob: Blob | None) -> Any:
     return blob and opening(backend, blob)["value"]
+
+
+def read_all(backend: Backend, blobs: Iterable[Blob | None]) -> dict[str | None, Any]:
+    """By key. A page of a list would otherwise wait for the store once a row."""
+    distinct = {blob.key: blob for blob in blobs if blob}
+    if len(distinct) <= 2:  # a poll of one request, which is not worth a thread
+        return {key: read(backend, blob) for key, blob in distinct.items()}
+    with ThreadPoolExecutor(READ_AT_ONCE) as pool:
+        return dict(zip(distinct, pool.map(partial(read, backend), distinct.values()), strict=True))

@@ -22,8 +22,10 @@ def report(request: str, out: Path) -> None:
 
 @commands.command()
 def bundle(request: str, out: Path) -> None:
-    """Save a request's report, purge receipt, log and keys as one zip."""
-    connect().request(request).download_evidence(out)
+    """Save a request's report, purge receipt and own events, with the keys, as one zip."""
+    from fedforget.client.transport import path_of
+
+    connect().transport.download(path_of("unlearn-requests", request, "evidence"), out)
 
 
 @commands.command()

@@ -12,7 +12,7 @@ commands = typer.Typer(help="Issue, list and revoke tokens.", no_args_is_help=Tr
 
 @commands.command()
 def create(
-    role: Literal["admin", "operator", "auditor", "site"],
+    role: Literal["admin", "operator", "officer", "auditor", "site"],
     model: Annotated[list[str] | None, typer.Option(help="Default: every model.")] = None,
     client: Annotated[str | None, typer.Option(help="For a site.")] = None,
     label: str | None = None,

@@ -22,6 +22,7 @@ STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
 REPORT = "urn:fedforget:report:v1"
 RECEIPT = "urn:fedforget:purge-receipt:v1"
 LOG_HEAD = "urn:fedforget:log-head:v1"
+LOG_EXTRACT = "urn:fedforget:log-extract:v1"
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,17 @@ import charset_normalizer
 from securesystemslib.signer import Key
 
 from fedforget.errors import VerificationError
-from fedforget.evidence import chain, statements
+from fedforget.evidence import chain, extracts, statements
 from fedforget.evidence.digests import commitment, file_sha256
 from fedforget.evidence.statements import Statement
 
 REPORT_FILE, RECEIPT_FILE, LOG_FILE = "report.json", "receipt.json", "audit-log.jsonl"
+EXTRACT_FILE = "log-extract.json"
 KINDS = {
     statements.REPORT: "report",
     statements.RECEIPT: "purge receipt",
     statements.LOG_HEAD: "log head",
+    statements.LOG_EXTRACT: "log extract",
 }
 
 
@@ -29,6 +31,13 @@ class Verified:
 
     checks: list[str] = field(default_factory=list)
     verdict: str | None = None
+
+
+@dataclass
+class _Contents:
+    signed: list[Statement]
+    events: int | None = None  # of a whole log
+    extract: Statement | None = None
 
 
 def verify_file(
@@ -42,30 +51,49 @@ def verify_file(
     """`kept` are signed heads, reports or receipts from earlier, which the log must agree with."""
     keys, verified = statements.public_keys(_text(key_file).encode()), Verified()
     anchors = [_anchor(_statement(_text(earlier), keys)) for earlier in kept]
-    signed: list[Statement] = []
-    events = None
-    if zipfile.is_zipfile(path):
-        signed, events = _verify_bundle(path, keys, anchors)
-    elif _is_log(path, text := _text(path)):
-        events = chain.verify_export(text.split("\n"), keys, anchors)
-    else:
-        signed = [_statement(text, keys)]
-    for statement in signed:
+    contents = _read(path, keys, anchors)
+    for statement in contents.signed:
         verified.checks.append(f"The {KINDS[statement.predicate_type]} is signed by this key.")
         verified.verdict = statement.predicate.get("verdict", verified.verdict)
-    if events is not None:
-        verified.checks.append(f"The log's {events} events are whole, in order and signed.")
+    if contents.events is not None:
+        verified.checks.append(
+            f"The log's {contents.events} events are whole, in order and signed."
+        )
+    if extract := contents.extract:
+        extracts.check_events(extract)
+        extracts.compare(extract, map(_anchor, contents.signed))
+        verified.checks.append(extracts.describe(extract))
     if kept:
-        if events is None:
-            raise VerificationError("--kept is for checking a log export or a bundle.")
-        verified.checks.append(f"The log agrees with the {len(kept)} head(s) kept from earlier.")
+        verified.checks.append(_agreement(contents, anchors))
     if checkpoint or scope:
-        if not signed or signed[0].predicate_type == statements.LOG_HEAD:
+        if not contents.signed or contents.signed[0].predicate_type == statements.LOG_HEAD:
             raise VerificationError(
                 "A checkpoint or a scope is checked against a report, not a log."
             )
-        verified.checks += _check_subject(signed[0], checkpoint, scope)
+        verified.checks += _check_subject(contents.signed[0], checkpoint, scope)
     return verified
+
+
+def _read(path: Path, keys: Sequence[Key], anchors: list[tuple[int, str]]) -> _Contents:
+    if zipfile.is_zipfile(path):
+        return _read_bundle(path, keys, anchors)
+    if _is_log(path, text := _text(path)):
+        return _Contents([], events=chain.verify_export(text.split("\n"), keys, anchors))
+    statement = _statement(text, keys)
+    if statement.predicate_type == statements.LOG_EXTRACT:
+        return _Contents([], extract=statement)
+    return _Contents([statement])
+
+
+def _agreement(contents: _Contents, anchors: list[tuple[int, str]]) -> str:
+    if contents.events is None and contents.extract is None:
+        raise VerificationError("--kept is for checking a log export or a bundle.")
+    if contents.extract and (outside := extracts.compare(contents.extract, anchors)):
+        return (
+            f"Not compared: {outside} of the {len(anchors)} kept head(s) name events outside this "
+            "extract. The log is no shorter than they say. To compare them, verify a whole export."
+        )
+    return f"The log agrees with the {len(anchors)} head(s) kept from earlier."
 
 
 def _text(path: Path) -> str:
@@ -98,21 +126,34 @@ def _is_log(path: Path, text: str) -> bool:
 
 
 def _anchor(statement: Statement) -> tuple[int, str]:
-    if statement.predicate_type == statements.LOG_HEAD:
+    if statement.predicate_type in {statements.LOG_HEAD, statements.LOG_EXTRACT}:
         return statement.predicate["seq"], statement.subject_sha256
     return statement.predicate["log"]["seq"], statement.predicate["log"]["hash"]
 
 
-def _verify_bundle(
-    path: Path, keys: Sequence[Key], anchors: list[tuple[int, str]]
-) -> tuple[list[Statement], int]:
+def _read_bundle(path: Path, keys: Sequence[Key], anchors: list[tuple[int, str]]) -> _Contents:
+    """A bundle holds an extract of the log; or, as the first ones did, all of it."""
     try:
         with zipfile.ZipFile(path) as bundle:
-            names = [REPORT_FILE, *{RECEIPT_FILE}.intersection(bundle.namelist())]
-            signed = [_statement(bundle.read(name), keys) for name in names]
-            _check_of_one_request(signed)
-            with bundle.open(LOG_FILE) as lines:
-                return signed, chain.verify_export(lines, keys, [*anchors, *map(_anchor, signed)])
+            names = bundle.namelist()
+            files = {n: bundle.read(n) for n in (REPORT_FILE, RECEIPT_FILE) if n in names}
+            contents = _Contents([_statement(content, keys) for content in files.values()])
+            if EXTRACT_FILE in names:
+                contents.extract = _statement(bundle.read(EXTRACT_FILE), keys)
+                if contents.extract.predicate_type != statements.LOG_EXTRACT:
+                    raise VerificationError("The bundle's extract is not an extract of the log.")
+                extracts.check_documents(contents.extract, {n: _json(c) for n, c in files.items()})
+            elif REPORT_FILE in names:
+                _check_of_one_request(contents.signed)
+            else:
+                raise KeyError(f"it has no {REPORT_FILE}")
+            if LOG_FILE in names or contents.extract is None:
+                signed = filter(None, [*contents.signed, contents.extract])
+                with bundle.open(LOG_FILE) as lines:
+                    contents.events = chain.verify_export(
+                        lines, keys, [*anchors, *map(_anchor, signed)]
+                    )
+            return contents
     except (KeyError, zipfile.BadZipFile) as error:
         raise VerificationError(f"This is not a whole evidence bundle: {error}") from error
 

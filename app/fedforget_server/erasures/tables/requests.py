@@ -26,7 +26,7 @@ class UnlearnRequest(Table):
     clients: Mapped[list[str]]
     record_count: Mapped[int]
     classes: Mapped[list[int]]
-    scope_digest: Mapped[str]  # the same for the same data, and never shown
+    scope_digest: Mapped[str] = mapped_column(index=True)  # equal for the same data; never shown
     scope_commitment: Mapped[str]
 
     # Notes, which a purge destroys: the scope in the user's words, and two reasons.
@@ -40,10 +40,10 @@ class UnlearnRequest(Table):
     promote_on_pass: Mapped[bool]
     set_aside_rounds: Mapped[bool]
 
-    reference: Mapped[str | None]
+    reference: Mapped[str | None] = mapped_column(index=True)
     ground: Mapped[Ground | None] = mapped_column(String)
     received_on: Mapped[date]
-    due_on: Mapped[date]
+    due_on: Mapped[date] = mapped_column(index=True)
     legal_hold: Mapped[bool] = mapped_column(default=False)
 
     cancelled: Mapped[bool] = mapped_column(default=False)

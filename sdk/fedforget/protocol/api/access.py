@@ -7,12 +7,14 @@ from pydantic import Field, HttpUrl, model_validator
 
 from fedforget.protocol.api.common import In, ModelName, Name, Out
 
-Role = Literal["admin", "operator", "auditor", "site"]
+Role = Literal["admin", "operator", "officer", "auditor", "site"]
 
 
 class TokenIn(In):
     role: Role
-    label: Name | None = Field(None, description="Whose it is. The log shows only its id.")
+    label: Name | None = Field(
+        None, description="Whose it is. The console shows it; the log holds only the id."
+    )
     models: list[ModelName] | None = Field(None, min_length=1, description="Default: all.")
     client: Name | None = Field(None, description="For a site.")
     days: int = Field(365, ge=1, le=3650, description="Until it expires.")

@@ -19,6 +19,12 @@ def _usable_in_a_path(name: str) -> str:
     return name
 
 
+def _one_line(text: str) -> str:
+    if not text.isprintable() or text != text.strip():
+        raise ValueError("use no control characters, and no space at either end")
+    return text
+
+
 def _says_something(text: str) -> str:
     if not any(map(str.isalnum, text)):
         raise ValueError("it holds no letter or digit")
@@ -26,6 +32,7 @@ def _says_something(text: str) -> str:
 
 
 Name = Annotated[str, Field(min_length=1, max_length=128), AfterValidator(_usable_in_a_path)]
+Reference = Annotated[str, Field(min_length=1, max_length=128), AfterValidator(_one_line)]
 ModelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$")]
 Id = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
 Text = Annotated[

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, StrictInt, TypeAdapter, ValidationInfo, field_validator, model_validator
 
-from fedforget.protocol.api.common import In, ModelName, Name, Out, Text
+from fedforget.protocol.api.common import In, ModelName, Name, Out, Reference, Text
 from fedforget.protocol.findings import Verdict
 from fedforget.protocol.parameters import PARAMETERS, Method, Parameters
 
@@ -49,7 +49,9 @@ class UnlearnRequestIn(In):
     method: Method = "auto"
     parameters: Parameters | None = Field(None, validate_default=True)
     reason: Text | None = None
-    reference: Name | None = Field(None, description="The case number in your own records.")
+    reference: Reference | None = Field(
+        None, description="Your case number. Reports show it, and it outlives the purge."
+    )
     ground: Ground | None = Field(None, description="GDPR Art. 17(1), or another ground.")
     received_on: Day | None = Field(None, description="Default: today (UTC).")
     hold_training: bool = Field(False, description="Refuse rounds until promoted or cancelled.")
@@ -76,6 +78,16 @@ class UnlearnRequestIn(In):
                 f"but got {' and '.join(sorted(given)) or 'nothing to forget'}"
             )
         return self
+
+
+class RequestFilters(In):
+    model: ModelName | None = None
+    state: State | None = None
+    reference: Reference | None = None
+    search: Reference | None = None
+    due_from: date | None = None
+    due_by: date | None = None
+    overdue: bool = False
 
 
 class Progress(Out):
