@@ -132,8 +132,6 @@ class Erasures(RuleBasedStateMachine):
         """A careless site goes on training on forgotten records, which the service cannot see."""
         base, barred = tracer.tensors_in(self.head()), set() if careless else self.named()
         used = {name: sorted(set(RECORDS[name]) - barred) for name in sorted(members)}
-        if careless:  # relearning blurs the way back, a limit that docs/recording.md states
-            self.replaced_head = None
         updates = {n: (tracer.trained_on(base, own), len(own)) for n, own in used.items() if own}
         # Learning an erased record again can look like going back to the old weights.
         with may_be_refused("forgotten-client", "empty-round", *["wrong-base"] * careless):
@@ -216,6 +214,13 @@ class Erasures(RuleBasedStateMachine):
             self.work()
         if to in {"promoted", "purged"}:
             self.promote(0, override=True, set_aside=False, and_purge=to == "purged")
+
+    @rule(mistake=scopes, meant=scopes)
+    def cancel_a_mistake_after_the_next_job(self, mistake, meant):
+        self.forget(mistake, "retrain", "computed")
+        self.forget(meant, "retrain", "computed")
+        self.cancel_or_retry(1, "cancel", at_once=False)
+        self.promote(0, override=True, set_aside=False, and_purge=False)
 
     @rule()
     def work(self):

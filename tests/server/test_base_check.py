@@ -11,13 +11,21 @@ from fedforget_server.core.storage.tensor_files import TensorFile
 from fedforget_server.registry import base_check
 
 # The promoted weights are all 0, and those that they replaced all 1.
-WAY = {"distance": 1.0, "origin": 0.0, "signs": {"w": [[place, 1] for place in range(64)]}}
+WAY = {"signs": {"w": [[place, 1] for place in range(64)]}, "sums": [[2] * 32], "distances": [11.3]}
 
 
 @pytest.mark.parametrize("is_delta", [True, False])
 @pytest.mark.parametrize(
     ("base", "reached", "is_refused"),
-    [(0, 1, True), (0, 0.6, False), (0.4, 1, True), (0.4, 0.7, False), (0.9, 1, False)],
+    [
+        (0, 1, True),
+        (0, 0.6, False),
+        (0.4, 1, True),
+        (0.4, 0.7, False),
+        (0.9, 1, False),
+        (-3, 1, True),
+        (2, 1, True),
+    ],
 )
 def test_the_way_back_is_measured_from_where_honest_rounds_have_led(
     tmp_path, base, reached, is_refused, is_delta

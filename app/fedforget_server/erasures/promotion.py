@@ -40,17 +40,18 @@ def promote(backend: Backend, request_id: str, body: PromoteIn, actor: str) -> P
             return switch(backend, db, get_request(db, request_id), body, actor, note, way)
 
 
-def replaced_by(db: Session, model: Model, parent_id: str | None) -> Blob | None:
-    """The weights that a trainer held when a result with this parent was begun."""
+def replaced_by(db: Session, model: Model, parent_id: str | None) -> list[Blob]:
+    """The weights that a trainer held when a result with this parent was begun, and holds now."""
     lineage = Lineage(db, model)
     once_the_head = set(lineage.line(model.head_checkpoint_id))
     line = lineage.line(parent_id)
     found = next(c for c in line if c in once_the_head or lineage.kind(c) != "unlearned")
-    return get_checkpoint(db, found).blob
+    held = dict.fromkeys([found, get_head(db, model).id])
+    return [blob for each in held if (blob := get_checkpoint(db, each).blob)]
 
 
 def way_back(
-    space: Workspace, model: Model, new: Blob | None, old: Blob | None
+    space: Workspace, model: Model, new: Blob | None, old: list[Blob]
 ) -> base_check.WayBack | None:
     return base_check.way_back(space, model.spec.manifest, new, old) if new and old else None
 
