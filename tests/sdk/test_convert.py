@@ -202,3 +202,21 @@ def test_a_layer_that_is_called_ema_is_part_of_the_model(tmp_path, capsys):
     like = {f"net.{name}": old(2, 2) for name in state}
     new, _ = convert_like(like, state, tmp_path, capsys)
     torch.testing.assert_close(new, prefixed(state, "net."))
+
+
+def test_extra_state_is_left_out_unless_it_is_a_tensor(state, tmp_path):
+    kept = state | {"1._extra_state": torch.ones(2)}
+    extra = {"_extra_state": {"calls": 3}, "0._extra_state": None}
+    torch.save({"state_dict": kept | extra}, file := tmp_path / "model.pt")
+    for source in (kept | extra, file):
+        torch.testing.assert_close(read_weights(source, list(kept)), kept)
+    assert convert(file, tmp_path / "plain.safetensors")[1].dropped == list(extra)
+    assert convert(tmp_path / "plain.safetensors", file, like=file)[1].dropped == list(extra)
+
+
+def test_weights_in_memory_are_not_copied():
+    tensor, array = torch.ones(2, 3).T, np.arange(6.0).reshape(2, 3)
+    weights = read_weights({"t": tensor, "a": array.T, "r": array[::-1]}, ["t", "a", "r", "absent"])
+    assert weights["t"] is tensor
+    assert weights["a"].data_ptr() == array.ctypes.data
+    assert weights["r"].tolist() == array[::-1].tolist()

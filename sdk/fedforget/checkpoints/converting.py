@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from fedforget.checkpoints import keys
+from fedforget.checkpoints import adapters, keys, pretrained
 from fedforget.checkpoints.reading import ORDER, SUFFIXES, Saved, read
 from fedforget.checkpoints.wrapping import Changes, without_averages, wrap_like
 from fedforget.errors import FedforgetError
@@ -21,15 +21,20 @@ def convert(source: Path, destination: Path, like: Path | None = None) -> tuple[
     Returns the weights, and what of `like` was not carried over as it was.
     """
     saved, suffix = read(source), destination.suffix.lower()
+    if like and (not suffix or destination.is_dir()):
+        return pretrained.save_like(saved, destination, like), Changes()
     if suffix not in SUFFIXES:
-        raise FedforgetError(f"{destination} must end in .safetensors, .npz or a torch suffix.")
+        raise FedforgetError(
+            f"{destination} must end in .safetensors, .npz or a torch suffix. "
+            "A folder needs --like, and a name with no suffix."
+        )
     reference = read(like) if like else None
     if reference is None:
         weights = {name: saved.tensors[key] for key, name in saved.names().items()}
     else:
         weights = _arranged_like(saved, reference)
     knows_order = (reference or saved).knows_order
-    changes = Changes()
+    changes = Changes(dropped=list(saved.left_out))
     if suffix == ".safetensors":
         order = {ORDER: json.dumps(list(weights))} if knows_order else None
         save_file(for_saving(weights), destination, order)
@@ -52,6 +57,17 @@ def _no_order(path: object) -> str:
     )
 
 
+def _tied_to(weights: Weights, models: Weights) -> Weights:
+    """The other names of tied tensors, which Hugging Face saves under only one."""
+    given = [name for name in models if name in weights]
+    return {
+        name: weights[twin]
+        for name in models.keys() - weights.keys()
+        for twin in given
+        if models[name].is_set_to(models[twin])
+    }
+
+
 def _arranged_like(saved: Saved, reference: Saved) -> Weights:
     if keys.is_positional(list(reference.tensors)):
         raise FedforgetError(_no_order("a file of numbered arrays"))
@@ -59,6 +75,10 @@ def _arranged_like(saved: Saved, reference: Saved) -> Weights:
         raise FedforgetError(_no_order("a safetensors file"))
     models = {name: reference.tensors[key] for key, name in reference.names().items()}
     weights = {name: saved.tensors[key] for key, name in saved.names(list(models)).items()}
+    weights |= _tied_to(weights, models)
+    in_adapter = set(filter(adapters.IN_ADAPTER.fullmatch, models))
+    if in_adapter and in_adapter <= weights.keys():  # an adapter may come without its frozen base
+        models = {name: model for name, model in models.items() if name in weights}
     if weights.keys() != models.keys():  # the reference may be the one with an unusual prefix
         weights = {name: saved.tensors[key] for key, name in saved.names().items()}
         names = without_averages(reference, weights).names(list(weights))

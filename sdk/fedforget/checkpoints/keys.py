@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
+from fedforget.checkpoints import adapters
 from fedforget.errors import FedforgetError
 from fedforget.protocol.spec import listed
 
@@ -26,9 +27,20 @@ def rename(
     if is_positional(keys) and set(keys) != set(names or ()):
         return _by_position(keys, names)
     plain = {key: plain_name(key) for key in keys}
-    prefix = (
-        _prefix_like(list(plain.values()), names) if names else _usual_prefix(plain, is_lightning)
-    )
+    if not names:
+        return _under(_usual_prefix(plain, is_lightning), plain)
+    meanings = adapters.saved_keys(names) | {name: [name] for name in names}
+    found = _under(_prefix_like(list(plain.values()), list(meanings)), plain)
+    for name in found.values():
+        if len(meanings.get(name, ())) > 1:
+            raise FedforgetError(
+                f'The model has several adapters, and "{name}" could be any of '
+                f"{listed(meanings[name])}. Pass the model's own state dict."
+            )
+    return {key: meanings.get(name, [name])[0] for key, name in found.items()}
+
+
+def _under(prefix: str, plain: dict[str, str]) -> dict[str, str]:
     return {
         key: name.removeprefix(prefix) for key, name in plain.items() if name.startswith(prefix)
     }

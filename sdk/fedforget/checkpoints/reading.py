@@ -6,7 +6,7 @@ import os
 import pickle
 import zipfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -15,7 +15,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from fedforget.checkpoints import keys
+from fedforget.checkpoints import folders, keys
 from fedforget.errors import FedforgetError
 from fedforget.ml.models.weights import Weights
 from fedforget.protocol.spec import listed
@@ -36,6 +36,7 @@ class Saved:
     wrapper: str | None = None
     beside: Mapping[str, Any] = field(default_factory=dict)
     knows_order: bool = True
+    left_out: Sequence[str] = ()  # what modules' `get_extra_state` gave, if it is no tensor
 
     def names(self, like: Sequence[str] | None = None) -> dict[str, str]:
         is_lightning = "pytorch-lightning_version" in self.beside
@@ -43,17 +44,48 @@ class Saved:
 
 
 def read_weights(source: WeightsLike, names: Sequence[str] | None = None) -> Weights:
-    """With plain keys. `names` are the model's, in order, if they are known."""
+    """With plain keys. `names` are the model's, in order, if they are known.
+
+    The caller judges whether they fit: a name that `source` lacks is absent, and a tensor beside
+    the model's keeps its key. Tensors and arrays that are in memory are shared, not copied.
+    """
     saved = read(source)
     return {name: saved.tensors[key] for key, name in saved.names(names).items()}
 
 
 def read(source: WeightsLike) -> Saved:
     if isinstance(source, str | os.PathLike):
-        return _read_file(Path(source))
+        return _read_path(Path(source))
     if isinstance(source, nn.Module):
         return _unwrap(source.state_dict())
     return _unwrap(source)
+
+
+def _read_path(path: Path) -> Saved:
+    if path.is_dir():
+        path = folders.weights_file(path)
+    if path.name.endswith(folders.INDEX):
+        return _read_shards(path)
+    if folders.SHARD.search(path.name):
+        raise FedforgetError(
+            f"{path} is only one shard. Name its folder, or the *{folders.INDEX} that lists it."
+        )
+    return _read_file(path)
+
+
+def _read_shards(index: Path) -> Saved:
+    tensors: Weights = {}
+    left_out: list[str] = []
+    for path, listed_keys in folders.shards(index).items():
+        shard = _read_file(path)
+        if differing := sorted({*shard.tensors, *shard.left_out} ^ set(listed_keys)):
+            raise FedforgetError(
+                f"{path} and {index.name} disagree on {listed(differing)}. "
+                "They may come from different saves."
+            )
+        tensors |= shard.tensors
+        left_out += shard.left_out
+    return Saved(tensors, knows_order=False, left_out=left_out)
 
 
 def _read_file(path: Path) -> Saved:
@@ -110,20 +142,39 @@ def _unwrap(content: Any) -> Saved:
         raise FedforgetError(f"There are weights under each of {listed(wrappers)}. Keep only one.")
     if wrappers:
         beside = {name: value for name, value in content.items() if name != wrappers[0]}
-        return Saved(_unwrap(content[wrappers[0]]).tensors, wrappers[0], beside)
-    return Saved({str(name): _as_tensor(name, value) for name, value in content.items()})
+        return replace(_unwrap(content[wrappers[0]]), wrapper=wrappers[0], beside=beside)
+    left_out = _extra_state(content)
+    tensors = {str(k): _as_tensor(k, value) for k, value in content.items() if k not in left_out}
+    return Saved(tensors, left_out=left_out)
+
+
+def _extra_state(content: Mapping[str, Any]) -> list[str]:
+    """An array here was a tensor only if the whole state dict was turned into arrays."""
+    has_tensors = any(isinstance(value, Tensor) for value in content.values())
+    return [
+        name
+        for name, value in content.items()
+        if str(name).rpartition(".")[2] == "_extra_state"
+        and not (isinstance(value, Tensor) if has_tensors else hasattr(value, "dtype"))
+    ]
 
 
 def _as_tensor(name: str, value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value
     if str(getattr(value, "dtype", "")) == "bfloat16":  # ml_dtypes' type, which torch cannot read
-        bits = np.array(value.numpy() if hasattr(value, "numpy") else value).view(np.int16)
+        bits = _shareable(value.numpy() if hasattr(value, "numpy") else value).view(np.int16)
         return torch.from_numpy(bits).view(torch.bfloat16)
     if isinstance(value, np.ndarray | np.number):
-        return torch.from_numpy(np.array(value))
+        return torch.from_numpy(_shareable(value))
     if hasattr(value, "numpy"):  # Flower's Array
-        return torch.from_numpy(np.array(value.numpy()))
+        return torch.from_numpy(_shareable(value.numpy()))
     raise FedforgetError(
         f'"{name}" is not a tensor, and there is no entry {listed(WRAPPERS)} to hold the weights.'
     )
+
+
+def _shareable(array: Any) -> np.ndarray[Any, Any]:
+    """Copied only if torch could not use its memory, as when it is read-only or reversed."""
+    can_share = array.flags.writeable and all(stride >= 0 for stride in array.strides)
+    return array if can_share and isinstance(array, np.ndarray) else np.array(array)

@@ -33,8 +33,10 @@ def wrap_like(weights: Weights, reference: Saved) -> tuple[dict[str, Any], Chang
     model = without_averages(reference, weights)
     new = averages.replacements(reference.tensors, weights)
     changes.restarted += dict.fromkeys(key.split(".")[0] for key in new if key not in model.tensors)
-    new |= {key: weights[name] for key, name in model.names(list(weights)).items()}
+    names = model.names(list(weights))
+    new |= {key: weights[name] for key, name in names.items() if name in weights}
     changes.dropped += [key for key in reference.tensors if key not in new]
+    changes.dropped += reference.left_out
     state = {key: new[key] for key in reference.tensors if key in new}
     if reference.wrapper is None:
         return state, changes

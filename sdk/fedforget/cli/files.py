@@ -13,8 +13,10 @@ commands = typer.Typer()
 
 @commands.command()
 def convert(
-    file: Path,
-    out: Annotated[Path, typer.Argument(help=".safetensors for plain keys; or .pt, .ckpt, .npz.")],
+    file: Annotated[Path, typer.Argument(help="A checkpoint, or a Hugging Face folder.")],
+    out: Annotated[
+        Path, typer.Argument(help=".safetensors for plain keys; .pt, .ckpt, .npz; or a folder.")
+    ],
     like: Annotated[
         Path | None, typer.Option(help="The same model: gives names, order, types and form.")
     ] = None,
@@ -24,6 +26,8 @@ def convert(
 
     Nothing that the --like file learned is kept. An average of its weights is restarted from the
     new ones, and its other tensors are dropped. Both are listed.
+
+    With a model's or an adapter's folder as --like, OUT may be a new folder for `from_pretrained`.
     """
     from fedforget.checkpoints import converting
 
