@@ -1,14 +1,18 @@
-"""Recording past rounds from a folder: a folder a round, a file a client."""
+"""Recording past rounds from a folder: a folder a round, a checkpoint a client."""
 
+import json
 import re
+from collections import Counter
 from pathlib import Path
 
 from pydantic import NonNegativeFloat, TypeAdapter, ValidationError
 
+from fedforget.checkpoints import folders
 from fedforget.checkpoints.reading import SUFFIXES
 from fedforget.client.model import Model
 from fedforget.errors import FedforgetError
 from fedforget.protocol.spec import listed
+from fedforget.text_files import read_text
 
 RESULT_NAMES = {"global", "global_model", "result"}
 EXAMPLES_FILE = "examples.json"
@@ -63,30 +67,59 @@ def _numbered_folders(folder: Path) -> dict[int, Path]:
 
 
 def _weights_files(folder: Path) -> dict[str, Path]:
+    paths = [path for path in sorted(folder.iterdir()) if not path.name.startswith(".")]
+    shards = {
+        shard
+        for path in paths
+        if path.name.endswith(folders.INDEX)
+        for shard in folders.shards(path)
+    }
     files: dict[str, Path] = {}
-    for path in sorted(folder.iterdir()):
-        if path.suffix.lower() in SUFFIXES and not path.name.startswith("."):
-            name = path.stem.removesuffix(".pth")
-            if files.setdefault(name, path) != path:
-                raise FedforgetError(f'{folder} has two files for "{name}". Keep one.')
+    for path in paths:
+        name = None if path in shards else _client_of(path)
+        if name and files.setdefault(name, path) != path:
+            raise FedforgetError(f'{folder} has two files for "{name}". Keep one.')
     return files
+
+
+def _client_of(path: Path) -> str | None:
+    """Whose weights a file, an index of shards or a folder holds, if it holds any."""
+    if path.is_dir():
+        if not any(file.suffix.lower() in SUFFIXES for file in path.rglob("*")):
+            return None
+        folders.weights_file(path)  # an unclear folder is refused before any round is stored
+        return path.name
+    file = Path(path.name.removesuffix(folders.INDEX))
+    if file.suffix.lower() in SUFFIXES:
+        return file.stem.removesuffix(".pth")
+    return file.name if path.name.endswith(folders.INDEX) else None
 
 
 def _examples(folder: Path, clients: list[str]) -> dict[str, float]:
     """The round's own file, or else the one beside all the rounds."""
-    path = folder / EXAMPLES_FILE
-    path = path if path.exists() else folder.parent / EXAMPLES_FILE
+    nearby = [*sorted(folder.iterdir()), *sorted(folder.parent.iterdir())]
+    path = next((path for path in nearby if path.name.lower() == EXAMPLES_FILE), None)
+    examples = _read_examples(path) if path else {}
+    if missing := [name for name in clients if name not in examples]:
+        raise FedforgetError(
+            f"{path or folder.parent / EXAMPLES_FILE} does not say how many examples "
+            f"{listed(missing)} trained on. Add that, or pass --equal-weights."
+        )
+    return examples
+
+
+def _read_examples(path: Path) -> dict[str, float]:
+    text = read_text(path)
     try:
-        examples = EXAMPLES.validate_json(path.read_text("utf-8-sig")) if path.exists() else {}
-    except UnicodeError as error:
-        raise FedforgetError(f"{path} is not UTF-8: {error}.") from error
+        examples = EXAMPLES.validate_json(text)
     except ValidationError as error:
         fault = error.errors()[0]
         where = "".join(f", {name}" for name in fault["loc"])
-        raise FedforgetError(f"{path}{where}: {fault['msg']}.") from error
-    if missing := [name for name in clients if name not in examples]:
         raise FedforgetError(
-            f"{path} does not say how many examples {listed(missing)} trained on. "
-            "Add that, or pass --equal-weights."
-        )
+            f"{path}{where}: {fault['msg'] if text.strip() else 'The file is empty'}. Write plain "
+            'JSON such as {"oslo": 5120}, with no comments, code fence or trailing comma.'
+        ) from error
+    names = Counter(name for name, _ in json.loads(text, object_pairs_hook=list))
+    if repeated := [name for name, count in names.items() if count > 1]:
+        raise FedforgetError(f"{path} lists {listed(repeated)} more than once. Keep one.")
     return examples
