@@ -53,6 +53,8 @@ def _doubt(cell: Cell, padded: str, *, is_label: bool) -> str | None:
         return f"has only zeros after digit {DIGITS_KEPT}, as if it was rounded. {RETYPE}"
     if re.fullmatch(r"[1-9]\d*", cell.text) and len(cell.text) < len(padded):
         return f'may have lost leading zeros, since "{padded}" has them. {RETYPE}'
+    if re.search("[\uff10-\uff19]", cell.text):
+        return "has full-width digits, which do not match ordinary ones. Type it again."
     if not cell.text.isprintable():
         return "holds a line break or an invisible character. Type it again."
     if is_label or TOTAL.fullmatch(cell.text):

@@ -81,6 +81,7 @@ def test_a_workbook_gives_its_ids_as_they_are_shown(tmp_path):
         ("id\n1\n\nid\n2", "lines 1 and 4"),
         ("id,amount\n1,5\n2,6\nSumme,11", '"Summe" looks like a heading or a total'),
         ("Nummer\n1\n2", '"Nummer" looks like a heading'),
+        ("\uff11\uff17", "full-width digits"),
         ("00123\n456", '"456" may have lost leading zeros'),
         ("id\nå-1".encode("cp1252"), "line 2: .* not UTF-8"),
     ],
