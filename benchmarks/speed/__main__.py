@@ -1,4 +1,4 @@
-"""The service beside its peers. Run it on a quiet machine. It writes docs/performance.md."""
+"""The service beside its peers. Run it on a quiet machine. It writes its tables into docs/."""
 
 import argparse
 import os
@@ -9,7 +9,16 @@ from pathlib import Path
 import torch
 
 from benchmarks.documents import DOCS, table, write_block
-from benchmarks.speed import callers, evidence, loops, recording, shapes, transfers, unlearning
+from benchmarks.speed import (
+    callers,
+    evidence,
+    lists,
+    loops,
+    recording,
+    shapes,
+    transfers,
+    unlearning,
+)
 from benchmarks.speed.bench import Bench
 
 PARTS = {
@@ -21,8 +30,10 @@ PARTS = {
     "latency": [unlearning.tiny_job, evidence.command_line],
     "callers": [callers.careless_callers],
     "log": [evidence.audit_log],
+    "lists": [lists.lists],
     "shapes": [shapes.shapes, transfers.pollers_during_an_upload, shapes.workers],
 }
+OTHER_PAGES = {"lists": "console.md"}
 HEADER = ["Work", "fedforget", "Against", "Ratio", "Target"]
 
 
@@ -44,7 +55,7 @@ def main() -> None:
         for row in (row for measure in PARTS[name] for row in measure(bench)):
             print(*row.cells(), sep=" | ", file=sys.stderr)
             lines.append(row.cells())
-        write_block(DOCS / "performance.md", name, table(HEADER, lines))
+        write_block(DOCS / OTHER_PAGES.get(name, "performance.md"), name, table(HEADER, lines))
 
 
 main()
