@@ -36,7 +36,11 @@ def made(server, tmp_path_factory):
     server.service.rotate_signing_key()
     (folder / "head.json").write_text(json.dumps(server.service.log_head()))
     server.service.export_log(folder / "log.jsonl")
-    request.download_evidence(folder / "bundle.zip")
+    assert server.cli("bundle", request.id, folder / "bundle.zip").returncode == 0
+    request.cancel()
+    evidence = server.http.get(f"/unlearn-requests/{request.id}/evidence").content
+    (folder / "cancelled.zip").write_bytes(evidence)
+    (folder / "later-head.json").write_text(json.dumps(server.service.log_head()))
     (folder / "key.pem").write_text(server.service.signing_keys())
     return folder
 
@@ -160,6 +164,46 @@ def test_a_bundle_needs_its_log(files):
         bundle.write(files / "report.json", "report.json")
     with pytest.raises(VerificationError, match="not a whole evidence bundle"):
         verify_file(files / "bundle.zip", files / "key.pem")
+
+
+def test_a_bundle_holds_its_own_requests_events_and_says_what_became_of_it(server, files):
+    with zipfile.ZipFile(files / "cancelled.zip") as bundle:
+        claims = statements.read(json.loads(bundle.read("log-extract.json"))).predicate
+    own = server.service.audit_log(request=claims["request"])
+    assert claims["events"] == [event.model_dump(exclude={"note"}) for event in own]
+    assert "was cancelled" in verify_file(files / "cancelled.zip", files / "key.pem").checks[-1]
+
+
+@pytest.mark.parametrize("instead", [None, "head.json"])
+def test_a_bundles_report_cannot_be_removed_or_replaced(files, instead):
+    with zipfile.ZipFile(files / "bundle.zip") as bundle:
+        extract = bundle.read("log-extract.json")
+    with zipfile.ZipFile(files / "bundle.zip", "w") as bundle:
+        bundle.writestr("log-extract.json", extract)
+        if instead:
+            bundle.write(files / instead, "report.json")
+    with pytest.raises(VerificationError, match=r"report\.json was removed, added or replaced"):
+        verify_file(files / "bundle.zip", files / "key.pem")
+
+
+def test_a_bundle_claims_to_agree_only_with_heads_that_it_can_be_compared_with(server, files):
+    def against(kept):
+        return verify_file(files / "bundle.zip", files / "key.pem", kept=[kept]).checks[-1]
+
+    def forged(seq):
+        with server.backend.read() as db:
+            key = keys.current(db, server.backend.settings)
+        head = statements.sign(chain.head_statement(seq, "f" * 64, "now"), key)
+        (files / "forged.json").write_text(json.dumps(head))
+        return files / "forged.json"
+
+    report = statements.read(json.loads((files / "report.json").read_text())).predicate
+    assert against(files / "report.json").startswith("The log agrees")
+    assert against(forged(1)).startswith("Not compared")
+    with pytest.raises(VerificationError, match="rewritten"):
+        against(forged(report["log"]["seq"]))
+    with pytest.raises(VerificationError, match="cut off"):
+        against(files / "later-head.json")
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-8-sig"])

@@ -8,6 +8,8 @@ from sqlalchemy import update
 import fedforget
 from fedforget_server.access.tables import Token
 from fedforget_server.core.database import now
+from fedforget_server.erasures import lifecycle
+from fedforget_server.erasures.lookup import get_request
 from tests.support.checks import refused
 from tests.support.federation import Tiny
 from tests.support.processes import Process
@@ -101,6 +103,26 @@ def test_an_officer_cannot_promote_or_stop_training_by_way_of_a_request(server, 
     assert officer.requests(model=tiny.name) == []
     request = officer.model(tiny.name).forget(clients=["a"], reference="DSR/2027/14")
     assert request.extend(1, "Many sites").set_legal_hold(True, "A claim").info.legal_hold
+
+
+def test_ids_that_a_site_did_not_know_are_shown_only_to_operators_and_whoever_typed_them(
+    server, tiny
+):
+    tiny.train("a", "b")
+    for client in "ab":
+        server.service.create_token("site", models=[tiny.name], client=client)
+    filer, *others = (
+        fedforget.connect(server.url, server.service.create_token(role).token)
+        for role in ("officer", "operator", "officer", "auditor")
+    )
+    request = filer.model(tiny.name).forget(client="a", ids=["p-17"])
+    with server.backend.write() as db:
+        row = get_request(db, request.id)
+        row.job.unmatched = row.exclusions[0].unbound
+        lifecycle.fail(db, row.job, "One id is unknown.")
+
+    errors = [service.request(request.id).info.error for service in (filer, *others)]
+    assert ["p-17" in error for error in errors] == [True, True, False, False]
 
 
 @pytest.mark.parametrize("how", ["revoked", "expired"])

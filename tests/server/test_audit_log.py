@@ -30,6 +30,22 @@ def test_each_filter_narrows_the_log(server, tiny):
     assert actions(actor="service") == actions(client="nobody") == []
 
 
+def test_a_csv_export_holds_what_its_filters_match_and_a_release_is_no_setting(server, tiny):
+    tiny.train("a", "b")
+    request = tiny.model.forget(clients=["a"], reference=f"DSR/{tiny.name}")
+    request.set_legal_hold(True, "A claim").set_legal_hold(False, "Settled")
+
+    def exported(**filters):
+        text = server.http.get("/audit-log/export", params={"format": "csv", **filters}).text
+        return [row["action"] for row in csv.DictReader(text.splitlines())]
+
+    filed = ["request.accepted", "request.legal-hold-set", "request.legal-hold-released"]
+    assert exported(request=request.info.reference) == filed
+    assert exported(model=tiny.name, client="a") == ["round.committed", *filed]
+    assert exported(model=tiny.name, action=filed[1]) == [filed[1]]
+    assert server.http.get("/audit-log/export", params={"model": tiny.name}).status_code == 422
+
+
 def test_cursors_visit_each_event_once(server, tiny):
     tiny.train("a")
     seen, query = [], {"model": tiny.name, "limit": 2}

@@ -81,12 +81,15 @@ class Allow:
     def admit(self, backend: Backend, secret: str, by: Identify = identify) -> Caller:
         caller = by(backend, secret)
         backend.rate_limit.admit(caller.id)
+        self.check(caller)
+        return caller
+
+    def check(self, caller: Caller) -> None:
         if caller.role not in self.roles:
             raise ForbiddenError(
                 "wrong-role",
                 f"This needs the role {' or '.join(self.roles)}; the token's is {caller.role}.",
             )
-        return caller
 
 
 async def admit_before_body(request: Request) -> None:

@@ -10,9 +10,8 @@ from fedforget_server.access.callers import Admin, Reader
 from fedforget_server.api import log_search
 from fedforget_server.core.backend import BackendDep
 from fedforget_server.core.paging import PagingDep
-from fedforget_server.core.problems import ForbiddenError
-from fedforget_server.log import export, keys, notes
-from fedforget_server.log.tables import Event, EventNote
+from fedforget_server.core.problems import ForbiddenError, InvalidError
+from fedforget_server.log import export, keys
 
 router = APIRouter(tags=["audit"])
 
@@ -28,18 +27,15 @@ def list_events(
     paging: PagingDep,
     filters: Annotated[LogFilters, Depends()],
 ) -> Page[EventWithNote]:
-    """Oldest first. `since` and `until` are inclusive; `client` is a name or a pseudonym."""
+    """Oldest first. `since` and `until` are inclusive.
+
+    `client` is a name or a pseudonym, `request` an id or a reference, and `actor` a token's id or
+    its label.
+    """
     with backend.read() as db:
-        query, position = log_search.matching(db, filters)
-        if caller.models is not None:
-            query = query.where(Event.model.in_(caller.models))
-
-        def with_note(event: Event) -> EventWithNote:
-            note = db.get(EventNote, event.seq) if "note_commitment" in event.details else None
-            text = note and notes.read(backend, note.blob)
-            return EventWithNote.model_validate({**vars(event), "note": text})
-
-        return paging.page(db, query, position, with_note)
+        page = paging.page(db, *log_search.matching(db, filters, caller), lambda event: event)
+        events = log_search.with_notes(backend, db, page.items)
+        return Page(items=events, next_cursor=page.next_cursor)
 
 
 @router.get(
@@ -48,19 +44,27 @@ def list_events(
     responses={200: {"content": {"application/jsonl": {}, "text/csv": {}}}},
 )
 def export_log(
-    caller: Reader, backend: BackendDep, format: Literal["jsonl", "csv"] = "jsonl"
+    caller: Reader,
+    backend: BackendDep,
+    filters: Annotated[LogFilters, Depends()],
+    format: Literal["jsonl", "csv"] = "jsonl",
 ) -> StreamingResponse:
-    """The whole log. JSON Lines ends in a signed head, and is the form that verifies."""
-    if caller.models is not None:
+    """JSON Lines is the whole log with a signed head, and verifies. CSV takes the filters."""
+    is_filtered = bool(filters.model_dump(exclude_none=True))
+    if format == "jsonl" and caller.models is not None:
         raise ForbiddenError(
             "needs-all-models",
             "The chain runs through every model's events, so this needs a token for all models.",
         )
+    if format == "jsonl" and is_filtered:
+        raise InvalidError("invalid-input", "Only a whole log verifies. Filter a CSV export.")
     with backend.write() as db:
-        log.record(db, caller.id, "log.exported", format=format)
+        log.record(db, caller.id, "log.exported", format=format, filtered=is_filtered)
     headers = {"Content-Disposition": f'attachment; filename="audit-log.{format}"'}
     if format == "csv":
-        return StreamingResponse(export.csv_rows(backend), headers=headers, media_type="text/csv")
+        with backend.read() as db:
+            rows = export.csv_rows(backend, *log_search.matching(db, filters, caller))
+        return StreamingResponse(rows, headers=headers, media_type="text/csv")
     lines = export.json_lines(backend)
     return StreamingResponse(lines, headers=headers, media_type="application/jsonl")
 

@@ -1,61 +1,109 @@
 """The form that files a request."""
 
-from typing import Annotated, Any, get_args
+import secrets
+import shutil
+from pathlib import PurePath
+from typing import Any
 
-from fastapi import Depends, Request, Response
-from pydantic import ValidationError
+from fastapi import Response
+from starlette.datastructures import UploadFile
 
-from fedforget.protocol.api.requests import SCOPE_FIELDS, Ground, UnlearnRequestIn
-from fedforget_server.console import pages
-from fedforget_server.console.pages import Operating, Visitor
+from fedforget.errors import FedforgetError
+from fedforget.evidence.digests import json_sha256
+from fedforget.id_files import read_ids
+from fedforget.protocol.api.requests import MOST_IDS, SCOPE_FIELDS, UnlearnRequestIn
+from fedforget_server.api.requests import OPERATORS_OPTIONS, check_may_file
+from fedforget_server.console import pages, wording
+from fedforget_server.console.choices import model_names
+from fedforget_server.console.visitors import Filing, Visitor
 from fedforget_server.core.backend import Backend, BackendDep
-from fedforget_server.core.problems import RefusalError, describe_faults
+from fedforget_server.core.problems import InvalidError
 from fedforget_server.erasures import requests
-from fedforget_server.registry.models import visible_to
 
 router = pages.page_router()
 
 LISTS = ("clients", "ids", "classes")
-OPTIONAL = ("reason", "reference", "ground", "received_on", "hold_training", "promote_on_pass")
+COMMON = ("model", "granularity", "method", "reason", "reference", "ground", "received_on")
+SCOPES = tuple(sorted(set[str]().union(*SCOPE_FIELDS.values())))
+
+
+@router.get("/new")
+def form_page(visitor: Filing, backend: BackendDep) -> Response:
+    return _page(visitor, backend, {"granularity": "client", **visitor.given("model")})
+
+
+@router.post("/new")
+def check_or_file(visitor: Filing, backend: BackendDep) -> Response:
+    """The form comes back filled in, with the preflight's answer or with what is wrong."""
+    form = visitor.given(*COMMON, *SCOPES, *OPERATORS_OPTIONS, "id_column", "nonce")
+    try:
+        upload = visitor.form.get("id_file")
+        if (
+            isinstance(upload, UploadFile)
+            and upload.filename
+            and form.get("granularity") == "instance"
+        ):
+            # A browser cannot be handed its file back, so the ids return as text, to be mended.
+            ids = _ids_in(backend, upload, form.get("id_column"))
+            form["ids"] = "\n".join(dict.fromkeys([*_lines(form.get("ids", "")), *ids]))
+        body = _body(form)
+        check_may_file(visitor.caller, body)
+        if "file" not in visitor.form:
+            preflight = requests.preview(backend, body, visitor.caller)
+            return _page(visitor, backend, form, preflight=preflight, checked=body)
+        # A second click on the same form finds the request that the first one filed.
+        key = json_sha256([form["nonce"], body.model_dump_json()]) if "nonce" in form else None
+        request_id = requests.accept(backend, body, visitor.caller, key)
+    except wording.REFUSALS as refusal:
+        status, message = wording.explain(refusal)
+        return _page(visitor, backend, form, status, error=message)
+    return visitor.go_to(f"requests/{request_id}")
 
 
 def _page(
-    visitor: Visitor, backend: Backend, form: Any, status: int = 200, **values: Any
+    visitor: Visitor, backend: Backend, form: dict[str, str], status: int = 200, **values: Any
 ) -> Response:
     with backend.read() as db:
-        models = [model.name for model in db.scalars(visible_to(visitor.caller))]
-    return visitor.page("new", status, models=models, form=form, grounds=get_args(Ground), **values)
+        models = model_names(db, visitor.caller)
+    if not models:
+        return visitor.page("welcome", models=models)
+    values |= {"nonce": secrets.token_hex(16), "most_bytes": backend.settings.max_json_bytes}
+    return visitor.page("new", status, models=models, form=form, **values)
 
 
-@router.get("/console/new")
-def form_page(visitor: Operating, backend: BackendDep) -> Response:
-    return _page(visitor, backend, {"granularity": "client"})
+def _lines(text: str) -> list[str]:
+    return [line for line in map(str.strip, text.splitlines()) if line]
 
 
-async def _fields(request: Request) -> dict[str, str]:
-    return {name: str(value).strip() for name, value in (await request.form()).items()}
-
-
-@router.post("/console/new")
-def check_or_file(
-    visitor: Operating, backend: BackendDep, form: Annotated[dict[str, str], Depends(_fields)]
-) -> Response:
-    """The form comes back filled in, with the preflight's answer or with what is wrong."""
+def _body(form: dict[str, str]) -> UnlearnRequestIn:
     # The fields of the other granularities are hidden, and may still hold something.
-    scope = next((f for name, f in SCOPE_FIELDS.items() if name == form.get("granularity")), ())
-    given: dict[str, Any] = {
-        name: list(filter(None, map(str.strip, value.splitlines()))) if name in LISTS else value
-        for name in ("model", "granularity", "method", *scope, *OPTIONAL)
-        if (value := form.get(name))
+    scope = next((f for name, f in SCOPE_FIELDS.items() if name == form.get("granularity")), set())
+    if empty := sorted(scope - form.keys()):
+        raise InvalidError("invalid-input", f"{wording.LABELS[empty[0]]}: this is needed.")
+    given = {
+        name: _lines(form[name]) if name in LISTS else form[name]
+        for name in (*COMMON, *scope, *OPERATORS_OPTIONS)
+        if name in form
     }
-    try:
-        body = UnlearnRequestIn.model_validate(given)
-        if "file" not in form:
-            preflight = requests.preview(backend, body, visitor.caller)
-            return _page(visitor, backend, form, preflight=preflight)
-        request_id = requests.accept(backend, body, visitor.caller, None)
-    except ValidationError as error:
-        return _page(visitor, backend, form, 422, error=describe_faults(error.errors()))
-    except RefusalError as refusal:
-        return _page(visitor, backend, form, refusal.status, error=str(refusal))
-    return pages.go_to(f"/console/requests/{request_id}")
+    return UnlearnRequestIn.model_validate(given)
+
+
+def _ids_in(backend: Backend, upload: UploadFile, column: str | None) -> list[str]:
+    name = upload.filename or ""
+    with backend.blobs.workspace("") as space:
+        is_workbook = PurePath(name).suffix.lower() == ".xlsx"
+        path = space.new_file().with_suffix(".xlsx" if is_workbook else ".txt")
+        with path.open("wb") as file:
+            shutil.copyfileobj(upload.file, file)
+        try:
+            ids = read_ids(path, column)
+        except FedforgetError as error:
+            message = str(error).replace(str(path), name).replace(path.name, name)
+            raise InvalidError("bad-file", f"{message} Then choose the file again.") from error
+    if len(ids) > MOST_IDS:
+        raise InvalidError(
+            "bad-file", f"{name} holds {len(ids):,} ids. A request takes at most {MOST_IDS:,}."
+        )
+    if broken := next((each for each in ids if _lines(each) != [each]), None):
+        raise InvalidError("bad-file", f"{name}: the id {broken[:80]!r} is not one line of text.")
+    return ids

@@ -1,53 +1,68 @@
-"""A model's checkpoints, laid out as a tree that grows downward."""
+"""A model's checkpoints, each with its place in the model as it is now."""
 
-from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import count
+from datetime import datetime
 
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from fedforget.protocol.api.models import CheckpointKind, ModelOut
+from fedforget.protocol.findings import Verdict
+from fedforget_server.erasures.tables.jobs import Job
 from fedforget_server.registry.tables.checkpoints import Checkpoint
+from fedforget_server.registry.tables.rounds import Round
 
 
 @dataclass
 class Node:
     """A checkpoint; or, for rounds that follow one another, the last of them."""
 
-    checkpoint: Checkpoint
-    parent: "Node | None"
-    row: int
-    lane: int
+    id: str
+    kind: CheckpointKind
+    created_at: datetime
+    place: str
+    is_purged: bool
     rounds: int = 1
+    request_id: str | None = None
+    verdict: Verdict | None = None
 
 
-def lay_out(checkpoints: Sequence[Checkpoint], head_id: str | None) -> list[Node]:
-    """`checkpoints` are oldest first. The way to the head is lane 0."""
+def nodes_of(db: Session, model: ModelOut) -> list[Node]:
+    """Newest first."""
+    of_model = {"model_name": model.name}
+    columns = [
+        getattr(Checkpoint, n) for n in ("id", "kind", "parent_id", "blob_key", "created_at")
+    ]
+    checkpoints = db.execute(
+        select(*columns).filter_by(**of_model).order_by(Checkpoint.position)
+    ).all()
+    results = select(Job.checkpoint_id, Job.request_id, Job.verdict).filter_by(**of_model)
+    jobs = {job.checkpoint_id: job for job in db.execute(results)}
+    set_aside = set(db.scalars(select(Round.result_id).filter_by(**of_model, set_aside=True)))
     parents = {checkpoint.id: checkpoint.parent_id for checkpoint in checkpoints}
-    children = Counter(parents.values())
-    trunk, step = set(), head_id
-    while step:
-        trunk.add(step)
-        step = parents[step]
+    before_the_head, step = set(), model.head_checkpoint_id
+    while step := parents.get(step):
+        before_the_head.add(step)
+
     nodes: list[Node] = []
-    node_of: dict[str | None, Node] = {}
-    lane_ends: dict[int, int] = {}
-    for checkpoint in (c for c in checkpoints if c.kind != "uploaded"):
-        parent = node_of.get(checkpoint.parent_id)
-        is_only_child = children[checkpoint.parent_id] == 1
-        if parent and is_only_child and _is_same_run(parent.checkpoint, checkpoint):
-            node, parent.checkpoint, parent.rounds = parent, checkpoint, parent.rounds + 1
+    for checkpoint in checkpoints:
+        if checkpoint.id == model.head_checkpoint_id:
+            place = "The head"
+        elif checkpoint.id in set_aside:
+            place = "Set aside"
         else:
-            if checkpoint.id in trunk or parent is None:
-                lane = 0
-            elif parent.lane and lane_ends[parent.lane] == parent.row:
-                lane = parent.lane
-            else:  # the first that is free all the way from the parent
-                lane = next(n for n in count(1) if lane_ends.get(n, -1) < parent.row)
-            node = Node(checkpoint, parent, len(nodes), lane)
-            nodes.append(node)
-            lane_ends[lane] = node.row
-        node_of[checkpoint.id] = node
-    return nodes
+            place = "Before the head" if checkpoint.id in before_the_head else "Not in the model"
+        node = Node(
+            checkpoint.id, checkpoint.kind, checkpoint.created_at, place, not checkpoint.blob_key
+        )
+        if job := jobs.get(node.id):
+            node.request_id, node.verdict = job.request_id, job.verdict
+        if nodes and nodes[-1].id == checkpoint.parent_id and _is_same_run(nodes[-1], node):
+            node.rounds += nodes.pop().rounds
+        nodes.append(node)
+    return nodes[::-1]
 
 
-def _is_same_run(earlier: Checkpoint, later: Checkpoint) -> bool:
-    return earlier.kind == later.kind == "round" and earlier.purged == later.purged
+def _is_same_run(earlier: Node, later: Node) -> bool:
+    is_alike = (earlier.place, earlier.is_purged) == (later.place, later.is_purged)
+    return is_alike and earlier.kind == later.kind == "round"

@@ -1,52 +1,61 @@
-"""Models, their clients and their lineage."""
+"""Models: whether each is ready for an erasure, its clients and its lineage."""
 
-from datetime import timedelta
+from typing import Annotated
 
-from fastapi import Response
-from sqlalchemy import func, select
+from fastapi import Query, Response
 
 from fedforget.protocol.api.common import ModelName
-from fedforget_server.api import clients, models
-from fedforget_server.console import lineage, pages
-from fedforget_server.console.pages import Reading
+from fedforget_server.api import checkpoints, clients, models
+from fedforget_server.console import lineage, pages, readiness
+from fedforget_server.console.visitors import Operating, Reading
 from fedforget_server.core.backend import BackendDep
 from fedforget_server.core.database import now
 from fedforget_server.core.paging import PagingDep
-from fedforget_server.erasures.tables.jobs import Job
-from fedforget_server.registry.models import get_model, visible_to
-from fedforget_server.registry.tables.checkpoints import Checkpoint
-from fedforget_server.registry.tables.models import Client
+from fedforget_server.core.storage.transfers import TransferDep
+from fedforget_server.registry.models import get_model, head_id, visible_to
+from fedforget_server.registry.tables.models import Model
 
 router = pages.page_router()
 
-ONLINE_WITHIN = timedelta(seconds=30)
+NODES_SHOWN = 50
 
 
-@router.get("/console/models")
-def models_page(visitor: Reading, backend: BackendDep) -> Response:
+@router.get("/models")
+def models_page(visitor: Reading, backend: BackendDep, paging: PagingDep) -> Response:
     with backend.read() as db:
-        shown = [models.present(db, model) for model in db.scalars(visible_to(visitor.caller))]
+        query = visible_to(visitor.caller)
+        shown = paging.page(db, query, Model.position, lambda model: models.present(db, model))
+    if not shown.items:
+        return visitor.page("welcome", models=[])
     return visitor.page("models", models=shown)
 
 
-@router.get("/console/models/{model}")
+@router.get("/models/{model}")
 def model_page(
-    model: ModelName, visitor: Reading, backend: BackendDep, paging: PagingDep
+    model: ModelName,
+    visitor: Reading,
+    backend: BackendDep,
+    paging: PagingDep,
+    skip: Annotated[int, Query(ge=0)] = 0,
 ) -> Response:
     with backend.read() as db:
         shown = models.present(db, get_model(db, model, visitor.caller))
-        checkpoints = select(Checkpoint).filter_by(model_name=model).order_by(Checkpoint.position)
-        results = {
-            job.checkpoint_id: job for job in db.scalars(select(Job).filter_by(model_name=model))
-        }
-        nodes = lineage.lay_out(db.scalars(checkpoints).all(), shown.head_checkpoint_id)
-        examples = db.scalar(select(func.sum(Client.examples)).filter_by(model_name=model))
+        needs, nodes = readiness.needs_of(db, shown), lineage.nodes_of(db, shown)
     return visitor.page(
         "model",
         model=shown,
-        nodes=nodes,
-        results=results,
+        needs=needs,
+        nodes=nodes[skip : skip + NODES_SHOWN],
+        older=skip + NODES_SHOWN if len(nodes) > skip + NODES_SHOWN else None,
         clients=clients.list_clients(model, visitor.caller, backend, paging),
-        all_examples=examples,
-        online_since=now() - ONLINE_WITHIN,
+        online_since=now() - readiness.ONLINE_WITHIN,
     )
+
+
+@router.get("/models/{model}/head")
+def head(
+    model: ModelName, visitor: Operating, backend: BackendDep, transfer: TransferDep
+) -> Response:
+    with backend.read() as db:
+        checkpoint_id = head_id(get_model(db, model, visitor.caller))
+    return checkpoints.download_checkpoint(checkpoint_id, visitor.caller, backend, transfer)

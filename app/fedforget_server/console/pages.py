@@ -1,105 +1,94 @@
-"""What every page shares: the session, protection of forms, templates and error pages."""
+"""What every page shares: templates, links, headers and error pages.
 
-import hmac
-import secrets
+Every link and redirect is relative, so a proxy may serve the console under any prefix.
+"""
+
+import logging
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Any
+from urllib.parse import urlencode
 
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import APIRouter, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, RedirectResponse
 from fastapi.routing import APIRoute
 from jinja2 import Environment, PackageLoader
+from starlette.exceptions import HTTPException
 
-from fedforget_server.access.callers import OPERATORS, READERS, Allow, Caller
-from fedforget_server.core.problems import (
-    ForbiddenError,
-    RefusalError,
-    UnauthorizedError,
-    describe_faults,
-)
+from fedforget_server.console import wording
+from fedforget_server.core.database import now
+from fedforget_server.core.problems import OUTAGES, RefusalError, UnauthorizedError
+from fedforget_server.erasures.reports.steps import what_ran
 
-COOKIE = "fedforget_session"
+logger = logging.getLogger(__name__)
+
+PREFIX = "/console"
 HEADERS = {
     "Content-Security-Policy": "default-src 'none'; style-src 'self'; script-src 'self'; "
     "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",
-    "Cache-Control": "no-store",
 }
 
 _templates = Environment(
     loader=PackageLoader(__package__), autoescape=True, trim_blocks=True, lstrip_blocks=True
 )
+_templates.filters.update(count_of=wording.count_of, on_screen=wording.on_screen, what_ran=what_ran)
+_templates.globals.update(labels=wording.LABELS, grounds=wording.GROUNDS, methods=wording.METHODS)
 
 
-def render(template: str, status: int = 200, **values: Any) -> Response:
-    return HTMLResponse(_templates.get_template(f"{template}.html").render(values), status, HEADERS)
+def _own_path(request: Request) -> str:
+    """As the browser sent it, so that an encoded slash is not taken for a folder."""
+    path: str = request.scope["raw_path"].decode("latin-1")
+    return path.removeprefix(request.scope.get("root_path", ""))
 
 
-def go_to(path: str) -> Response:
-    return RedirectResponse(path, 303)
+def _root(request: Request) -> str:
+    return "../" * (_own_path(request).count("/") - 1) + "console/"
 
 
-@dataclass(frozen=True)
-class Visitor:
-    caller: Caller
-    csrf: str
-
-    @property
-    def may_operate(self) -> bool:
-        return self.caller.role in OPERATORS.roles
-
-    def page(self, template: str, status: int = 200, **values: Any) -> Response:
-        return render(template, status, visitor=self, **values)
+def render(request: Request, template: str, status: int = 200, **values: Any) -> Response:
+    visitor = getattr(request.state, "visitor", None)
+    shared = {"root": _root(request), "visitor": visitor, "today": now().date()}
+    return HTMLResponse(_templates.get_template(f"{template}.html").render(shared | values), status)
 
 
-def check_same_site(request: Request) -> None:
-    if request.headers.get("sec-fetch-site", "same-origin") != "same-origin":
-        raise ForbiddenError("cross-site", "This form was sent from another site.")
+def go_to(request: Request, page: str) -> Response:
+    return RedirectResponse(_root(request) + page, 303)
 
 
-def _signed_in(rule: Allow) -> Callable[..., Coroutine[Any, Any, Visitor]]:
-    async def visitor(request: Request) -> Visitor:
-        token = request.cookies.get(COOKIE, "")
-        caller = await rule.let_in(request, token)
-        csrf = hmac.digest(token.encode(), b"csrf", "sha256").hex()
-        request.state.visitor = found = Visitor(caller, csrf)
-        if request.method == "POST":
-            check_same_site(request)
-            sent = str((await request.form(max_files=0)).get("csrf"))
-            if not secrets.compare_digest(sent.encode(), csrf.encode()):
-                raise ForbiddenError("bad-form", "This form is out of date. Load its page again.")
-        return found
-
-    return visitor
-
-
-Reading = Annotated[Visitor, Depends(_signed_in(READERS))]
-Operating = Annotated[Visitor, Depends(_signed_in(OPERATORS))]
+def _to_sign_in(request: Request) -> Response:
+    wanted = _own_path(request).removeprefix(f"{PREFIX}/") if request.method == "GET" else ""
+    return go_to(request, f"sign-in?{urlencode({'next': wanted})}" if wanted else "sign-in")
 
 
 class PageRoute(APIRoute):
-    """A refusal becomes a page."""
+    """A refusal becomes a page, and the browser keeps no answer."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
-        async def as_page(request: Request) -> Response:
+        async def answer(request: Request) -> Response:
             try:
                 return await handle(request)
             except UnauthorizedError:
-                return go_to("/console/sign-in")
-            except RefusalError as refusal:
-                status, message = int(refusal.status), str(refusal)
-            except RequestValidationError as error:
-                status, message = 422, describe_faults(error.errors(), skip=1)
-            visitor = getattr(request.state, "visitor", None)
-            return render("error", status, visitor=visitor, error=message)
+                return _to_sign_in(request)
+            except (RefusalError, RequestValidationError, HTTPException) as refusal:
+                status, message = wording.explain(refusal)
+            except OUTAGES:
+                logger.exception("A backing service failed")
+                status, message = 503, "The service cannot use its storage just now. Try again."
+            return render(request, "error", status, error=message)
 
-        return as_page
+        async def with_headers(request: Request) -> Response:
+            response = await answer(request)
+            for name, value in HEADERS.items():
+                response.headers.setdefault(name, value)
+            response.headers["Cache-Control"] = "no-store"
+            return response
+
+        return with_headers
 
 
-def page_router() -> APIRouter:
-    return APIRouter(route_class=PageRoute, include_in_schema=False)
+def page_router(prefix: str = PREFIX) -> APIRouter:
+    return APIRouter(prefix=prefix, route_class=PageRoute, include_in_schema=False)

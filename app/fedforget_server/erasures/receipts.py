@@ -17,7 +17,9 @@ from fedforget_server.log.tables import Event
 from fedforget_server.registry.checkpoints import get_checkpoint
 
 ALWAYS_REMAINS = {
-    "the audit log and signed reports": "They are the proof, and hold no record id or free text.",
+    "the audit log and signed reports": (
+        "They are the proof. They hold no record id, and no free text but the reference."
+    ),
     "client names, counts of rounds and examples, and each request's reference": (
         "Needed to keep the data out, to retrain, and to find the case."
     ),
@@ -42,6 +44,7 @@ ALWAYS_REMAINS = {
     ),
     "backups, write-ahead logs and downloaded copies": "They are outside the service's reach.",
 }
+SPARED_UPLOADS = "uploaded checkpoints"
 ON_THE_HEADS_LINE = {
     "edited": (
         "checkpoints since the erasure, which are not shown never to have seen the data",
@@ -95,7 +98,7 @@ def _remains(inventory: Inventory) -> Iterator[Remainder]:
             yield Remainder(what=what, why=why, checkpoints=ids)
     if ids := [checkpoint.id for checkpoint in inventory.spared]:
         why = "An open request is to audit them. They may hold the data."
-        yield Remainder(what="uploaded checkpoints", why=why, checkpoints=ids)
+        yield Remainder(what=SPARED_UPLOADS, why=why, checkpoints=ids)
     if "never" in inventory.exposures.values():
         why = (
             "By their provenance, which rests on the operator's declarations, on recorded rounds "

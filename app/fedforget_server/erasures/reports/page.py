@@ -10,6 +10,7 @@ from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fedforget.evidence import statements
+from fedforget_server.erasures.reports.steps import what_ran
 
 STYLE = (files(__package__) / "style.css").read_text("utf-8")
 _STYLE_HASH = base64.b64encode(hashlib.sha256(STYLE.encode()).digest()).decode()
@@ -48,6 +49,7 @@ def render(envelope: Mapping[str, Any]) -> HTMLResponse:
     html = _templates.get_template("report.html").render(
         report=statement.predicate,
         statement=statement,
+        what_ran=what_ran(statement.predicate),
         keyid=envelope["signatures"][0]["keyid"],
         models=MODELS,
         tests=TESTS,

@@ -1,4 +1,4 @@
-"""What the coordinator vouches for in a report. No record id, client name or free text is in it."""
+"""What the coordinator vouches for in a report. It holds no record id, client name or reason."""
 
 from typing import Any
 
@@ -39,6 +39,7 @@ def sign(
     seq, last_hash = log.head(db)
     claims = {
         "request": request.id,
+        "reference": request.reference,
         "job": job.id,
         "job_of_request": job.request_id,
         "model": request.model_name,

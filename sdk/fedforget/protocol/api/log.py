@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field
 
-from fedforget.protocol.api.common import Id, In, ModelName, Name, Out
+from fedforget.protocol.api.common import In, ModelName, Name, Out, Reference
 
 
 def _with_a_zone(moment: datetime) -> datetime:
@@ -21,9 +21,9 @@ Action = Annotated[str, Field(pattern=r"^[a-z._-]{1,64}$")]
 
 class LogFilters(In):
     model: ModelName | None = None
-    request: Id | None = None
+    request: Reference | None = None
     client: Name | None = None
-    actor: Id | None = None
+    actor: Name | None = None
     action: Action | None = None
     since: Moment | None = None
     until: Moment | None = None

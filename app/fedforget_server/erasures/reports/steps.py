@@ -1,0 +1,20 @@
+"""What a job really ran. The method that was asked for may have handed over to another."""
+
+from collections.abc import Mapping
+from typing import Any
+
+STEPS = {
+    "conda": "ConDa, an edit of the weights",
+    "ascent": "FedCARE, an edit of the weights",
+    "lockstep retraining": "fast retraining",
+    "retrain": "full retraining",
+    "reuse": "no training, only an audit of weights that were already stored",
+}
+
+
+def what_ran(report: Mapping[str, Any]) -> str:
+    ran = dict.fromkeys(STEPS[step["step"]] for step in report["steps"] if step["step"] in STEPS)
+    if report["method"] == "external":
+        return "An audit of a checkpoint made elsewhere"
+    words = ", then ".join(ran) or ", ".join(step["step"] for step in report["steps"])
+    return words[:1].upper() + words[1:] or str(report["method"])

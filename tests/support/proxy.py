@@ -1,0 +1,41 @@
+"""A reverse proxy that serves one test server under a path prefix, and rewrites nothing."""
+
+import contextlib
+import http.client
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+HOP_BY_HOP = {"connection", "transfer-encoding", "content-length"}
+
+
+@contextlib.contextmanager
+def proxy_to(url, prefix):
+    class Forward(BaseHTTPRequestHandler):
+        def forward(self):
+            if not self.path.startswith(f"{prefix}/"):
+                self.send_error(404)
+                return
+            body = self.rfile.read(int(self.headers.get("content-length", 0)))
+            with contextlib.closing(http.client.HTTPConnection(urlsplit(url).netloc)) as server:
+                server.request(self.command, self.path.removeprefix(prefix), body, self.headers)
+                answer = server.getresponse()
+                content = answer.read()
+            self.send_response_only(answer.status)
+            for name, value in answer.getheaders():
+                if name.lower() not in HOP_BY_HOP:
+                    self.send_header(name, value)
+            self.send_header("Content-Length", str(len(content)))
+            with contextlib.suppress(ConnectionError):  # the browser has moved on
+                self.end_headers()
+                self.wfile.write(content)
+
+        do_GET = do_POST = forward  # noqa: N815
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Forward) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=[0.05], daemon=True).start()
+        yield f"http://127.0.0.1:{proxy.server_port}{prefix}/"
+        proxy.shutdown()
