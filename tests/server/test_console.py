@@ -374,6 +374,8 @@ def test_a_long_list_of_ids_is_filed_once_or_refused_on_a_page(site, tiny):
     assert send(["1"], promote_on_pass="true").status_code == 403
     assert "Record ids, entry 2: use at most 256 characters." in send(["1", "x" * 257]).text
     assert "Record ids: give at most 250,000; this has" in send(map(str, range(250_001))).text
+    too_long = http.post("new", data=form, files={"id_file": ("all.csv", b"7\n" * 2_000_000)})
+    assert "all.csv has 2,000,000 lines" in too_long.text
     assert [each.info.id_count for each in site.service.requests(model=tiny.name)] == [30_000]
 
 

@@ -1,20 +1,17 @@
 """The form that files a request."""
 
 import secrets
-import shutil
-from pathlib import PurePath
 from typing import Any
 
 from fastapi import Response
 from starlette.datastructures import UploadFile
 
-from fedforget.errors import FedforgetError
 from fedforget.evidence.digests import json_sha256
-from fedforget.id_files import read_ids
-from fedforget.protocol.api.requests import MOST_IDS, SCOPE_FIELDS, UnlearnRequestIn
+from fedforget.protocol.api.requests import SCOPE_FIELDS, UnlearnRequestIn
 from fedforget_server.api.requests import OPERATORS_OPTIONS, check_may_file
 from fedforget_server.console import pages, wording
 from fedforget_server.console.choices import model_names
+from fedforget_server.console.id_uploads import ids_in, lines_of
 from fedforget_server.console.visitors import Filing, Visitor
 from fedforget_server.core.backend import Backend, BackendDep
 from fedforget_server.core.problems import InvalidError
@@ -44,8 +41,8 @@ def check_or_file(visitor: Filing, backend: BackendDep) -> Response:
             and form.get("granularity") == "instance"
         ):
             # A browser cannot be handed its file back, so the ids return as text, to be mended.
-            ids = _ids_in(backend, upload, form.get("id_column"))
-            form["ids"] = "\n".join(dict.fromkeys([*_lines(form.get("ids", "")), *ids]))
+            ids = ids_in(backend, upload, form.get("id_column"))
+            form["ids"] = "\n".join(dict.fromkeys([*lines_of(form.get("ids", "")), *ids]))
         body = _body(form)
         check_may_file(visitor.caller, body)
         if "file" not in visitor.form:
@@ -71,39 +68,14 @@ def _page(
     return visitor.page("new", status, models=models, form=form, **values)
 
 
-def _lines(text: str) -> list[str]:
-    return [line for line in map(str.strip, text.splitlines()) if line]
-
-
 def _body(form: dict[str, str]) -> UnlearnRequestIn:
     # The fields of the other granularities are hidden, and may still hold something.
     scope = next((f for name, f in SCOPE_FIELDS.items() if name == form.get("granularity")), set())
     if empty := sorted(scope - form.keys()):
         raise InvalidError("invalid-input", f"{wording.LABELS[empty[0]]}: this is needed.")
     given = {
-        name: _lines(form[name]) if name in LISTS else form[name]
+        name: lines_of(form[name]) if name in LISTS else form[name]
         for name in (*COMMON, *scope, *OPERATORS_OPTIONS)
         if name in form
     }
     return UnlearnRequestIn.model_validate(given)
-
-
-def _ids_in(backend: Backend, upload: UploadFile, column: str | None) -> list[str]:
-    name = upload.filename or ""
-    with backend.blobs.workspace("") as space:
-        is_workbook = PurePath(name).suffix.lower() == ".xlsx"
-        path = space.new_file().with_suffix(".xlsx" if is_workbook else ".txt")
-        with path.open("wb") as file:
-            shutil.copyfileobj(upload.file, file)
-        try:
-            ids = read_ids(path, column)
-        except FedforgetError as error:
-            message = str(error).replace(str(path), name).replace(path.name, name)
-            raise InvalidError("bad-file", f"{message} Then choose the file again.") from error
-    if len(ids) > MOST_IDS:
-        raise InvalidError(
-            "bad-file", f"{name} holds {len(ids):,} ids. A request takes at most {MOST_IDS:,}."
-        )
-    if broken := next((each for each in ids if _lines(each) != [each]), None):
-        raise InvalidError("bad-file", f"{name}: the id {broken[:80]!r} is not one line of text.")
-    return ids
