@@ -16,7 +16,8 @@ from fedforget.ml import datasets, simulation
 from fedforget.ml.federation.context import History, JobContext, split_holdout
 from fedforget.ml.federation.rounds import Federation, RecordedRound
 from fedforget.ml.federation.sites.local import LocalSite
-from fedforget.ml.models.network import TRAINING_PASSES, Network, best_device, derive_seed
+from fedforget.ml.models.devices import best_device, derive_seed
+from fedforget.ml.models.network import TRAINING_PASSES, Network
 from fedforget.ml.models.records import Records, seeded
 from fedforget.ml.models.weights import Weights, flatten
 from fedforget.protocol.scope import Scope, hash_record_id

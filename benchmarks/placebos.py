@@ -42,7 +42,7 @@ def _ascended(job: JobContext) -> Weights:
 
 def placebos(job: JobContext) -> Iterator[tuple[str, Weights]]:
     original, federation = job.original, job.federation
-    head = job.network.head_parameter_names
+    head = job.network.head.parameter_names
     yield "untouched", original
     yield "scaled logits", original | {name: 0.6 * original[name] for name in head}
     yield "weight noise", _noisy(job, 0.1)

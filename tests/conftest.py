@@ -3,7 +3,7 @@ import torch
 from hypothesis import settings
 
 from tests.support.federation import Tiny, trained
-from tests.support.processes import FACTORIES, Server
+from tests.support.processes import FACTORIES, SITE_LOGS, Server
 from tests.support.stack import Stack
 
 settings.register_profile("quick", max_examples=50, deadline=None, derandomize=True, database=None)
@@ -13,6 +13,7 @@ torch.set_num_threads(1)
 
 @pytest.fixture(autouse=True)
 def _repeatable(monkeypatch):
+    monkeypatch.setenv("FEDFORGET_SITE_LOGS", SITE_LOGS)
     torch.manual_seed(0)
     monkeypatch.setenv("FEDFORGET_ARCHITECTURES", ",".join(FACTORIES))
 

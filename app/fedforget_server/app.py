@@ -19,12 +19,14 @@ from fedforget_server.api import (
     checkpoints,
     clients,
     datasets,
+    drills,
     evidence,
     health,
     jobs,
     models,
     requests,
     rounds,
+    runs,
     site,
     tokens,
 )
@@ -43,8 +45,8 @@ logger = logging.getLogger(__name__)
 
 THREADS = TRANSFERS_AT_ONCE + 64  # so that uploads never leave other calls without one
 FEATURES = (
-    *(models, clients, checkpoints, rounds, datasets),
-    *(requests, actions, evidence, jobs, site, audit_log, tokens, webhooks, health, console),
+    *(models, clients, checkpoints, rounds, datasets, drills),
+    *(requests, runs, actions, evidence, jobs, site, audit_log, tokens, webhooks, health, console),
 )
 PROBLEM: dict[str, Any] = {
     "description": "RFC 9457 problem details.",

@@ -11,7 +11,7 @@ from benchmarks.fedosd import fedosd
 from fedforget.ml.federation.context import JobContext
 from fedforget.ml.federation.rounds import RecordedRound
 from fedforget.ml.methods.conda import contribution_ratio
-from fedforget.ml.models.network import derive_seed
+from fedforget.ml.models.devices import derive_seed
 from fedforget.ml.models.weights import Weights, flatten, weighted_average, with_vector
 from fedforget.protocol import orders
 from fedforget.protocol.scope import Selection
@@ -111,9 +111,7 @@ def fed_eraser(case: Case, job: JobContext, flops: float, interval: int) -> Weig
     replayed = case.trained["lengths"][::interval]
     share = min(flops / _round_flops(case, job) / len(replayed), 1)
     for number, lengths in enumerate(replayed):
-        train = orders.Train(
-            exclude=orders.Selection(), training=case.setting.training, seed=number, share=share
-        )
+        train = orders.Train(exclude=orders.Selection(), seed=number, share=share)
         replies = federation.ask(
             lengths.keys() & federation.retained,
             lambda name, train=train: replace(train, exclude=federation.exclude.at(name)),

@@ -1,30 +1,31 @@
 """The site agent: it runs where the data is, and only ever calls out.
 
-What it sends is what `fedforget.protocol.orders` lists: weights, counts and summary scores.
+What it sends is what `fedforget.protocol.orders` lists, as far as its own policy allows.
 """
 
 import contextlib
 import logging
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import load, save
-from torch import Tensor
 from torch.utils.data import Dataset
 
 from fedforget.client.tensors import record_ids
 from fedforget.client.transport import WORTH_RETRYING, Transport, path_of
 from fedforget.errors import FedforgetError, ServiceError, UnreachableError
-from fedforget.ml.federation.sites.base import Reply
-from fedforget.ml.federation.sites.local import LocalSite
-from fedforget.ml.models.network import Network, allowed_architectures, is_spoiled
+from fedforget.ml.federation.sites.policy import GuardedSite, RefusedError
+from fedforget.ml.models.devices import is_spoiled
+from fedforget.ml.models.network import Network, allowed_architectures
 from fedforget.ml.models.records import Records
 from fedforget.ml.models.weights import Weights, for_computing, for_saving
 from fedforget.protocol.api.sites import Enrolment, ReplyIn, Work
 from fedforget.protocol.spec import listed
+from fedforget.site_data import Collate, records_of
+from fedforget.site_log import SiteLog, default_path
 
 logger = logging.getLogger(__name__)
 
@@ -33,29 +34,25 @@ HEARTBEAT = 5.0
 PAUSE_WHEN_UNREACHABLE = 2.0
 
 
-class DatasetInputs:
-    """Reads records as they are needed, so a data set need not fit in memory."""
-
-    def __init__(self, dataset: Dataset[Any]) -> None:
-        self.dataset = dataset
-
-    def __getitem__(self, rows: Tensor) -> Tensor:
-        inputs = torch.stack([torch.as_tensor(self.dataset[row][0]) for row in rows.tolist()])
-        return inputs.float() if inputs.is_floating_point() else inputs
-
-
 class SiteAgent:
-    """`dataset` gives (input, label) pairs. Without `ids`, a record's id is its index.
+    """`dataset` is the one that training uses, with its `collate` function if it has one.
 
-    `architectures` are the `module:factory` names that this site agrees to import, besides those
-    in FEDFORGET_ARCHITECTURES.
+    Without `ids`, a record's id is its index. `subjects` says whose each record is. `allow` widens
+    what the site sends, and `log` is the file in which it notes what it has sent.
+
+    `architectures` are the `module:name`s that this site agrees to import, besides those in
+    FEDFORGET_ARCHITECTURES.
     """
 
     def __init__(
         self,
-        dataset: Dataset[Any] | Records,
+        dataset: Dataset[Any] | Records | Iterable[Any],
         ids: Iterable[str | int] | None = None,
         *,
+        subjects: Iterable[str | int] | None = None,
+        collate: Collate | None = None,
+        allow: Collection[str] = (),
+        log: str | Path | None = None,
         url: str | None = None,
         token: str | None = None,
         architectures: Sequence[str] = (),
@@ -63,11 +60,25 @@ class SiteAgent:
         self._transport = Transport(url, token)
         enrolment = self._enrolment()
         self.model, self.client = enrolment.model, enrolment.client
-        network = Network(enrolment.spec, allowed=[*architectures, *allowed_architectures()])
-        records = dataset if isinstance(dataset, Records) else _records_of(dataset)
+        self.log = SiteLog(Path(log) if log else default_path(self.model, self.client))
+        network = Network(
+            enrolment.spec,
+            allowed=[*architectures, *allowed_architectures()],
+            stored_once=lambda: load(self._transport.read("/site/frozen")),
+        )
+        records = records_of(enrolment.spec, dataset, collate)
         names = record_ids(range(len(records)) if ids is None else ids)
-        _check(records, names, network)
-        self._site = LocalSite(network, records, names, enrolment.id_key)
+        people = None if subjects is None else record_ids(subjects)
+        _check(len(records), names, people)
+        self._site = GuardedSite(
+            network,
+            records,
+            names,
+            enrolment.id_key,
+            filed=lambda: self._enrolment().exclusions,
+            allow=[allow] if isinstance(allow, str) else allow,
+            subjects=people,
+        )
         data = {"records": len(records), "first_rows": self._site.index.first_rows}
         self._transport.call("PUT", "/site/data", data)
         self._job_id: str | None = None
@@ -83,7 +94,10 @@ class SiteAgent:
         """
         enrolment = self._enrolment()
         retained = (~self._site.selected(enrolment.exclusions)).nonzero().flatten().tolist()
-        acknowledgement = {"exclusions_digest": enrolment.exclusions_digest}
+        acknowledgement = {
+            "exclusions_digest": enrolment.exclusions_digest,
+            "retained": len(retained),
+        }
         self._transport.call("PUT", "/site/acknowledgement", acknowledgement)
         return retained
 
@@ -112,12 +126,12 @@ class SiteAgent:
                 self._start_afresh(None)
             return False
         work, path = Work.model_validate(offered), path_of("site", "work", offered["id"])
-        if work.job_id != self._job_id:
+        if work.job_id not in {None, self._job_id}:
             self._start_afresh(work.job_id)
         with self._heartbeat():
             inputs = self._fetch_inputs(work, path)
             try:
-                answer = self._hand_in(path, self._site.carry_out(work.order, inputs))
+                answer = self._carry_out(work, path, inputs)
             except UnreachableError:
                 raise
             except Exception as error:
@@ -126,6 +140,9 @@ class SiteAgent:
                 logger.exception("The order %s failed", work.order.op)
                 # Another error's message might quote a record.
                 told = str(error) if isinstance(error, FedforgetError) else type(error).__name__
+                self.log.note_nothing(
+                    work.job_id, work.order, f"it failed ({type(error).__name__})"
+                )
                 answer = ReplyIn(error=f"{told[:1000]} (the site's own log has more).")
             self._transport.call("PUT", f"{path}/reply", answer.model_dump(mode="json"))
         if is_spoiled(self._site.network.device):
@@ -135,7 +152,7 @@ class SiteAgent:
     def _start_afresh(self, job_id: str | None) -> None:
         """No weights or features outlive their job."""
         self._job_id, self._inputs = job_id, {}
-        self._site.drop_features()
+        self._site.forget_the_job()
 
     def _fetch_inputs(self, work: Work, path: str) -> dict[str, Weights]:
         self._inputs = {
@@ -148,9 +165,16 @@ class SiteAgent:
         }
         return {name: self._inputs[sha256] for name, sha256 in work.inputs.items()}
 
-    def _hand_in(self, path: str, reply: Reply) -> ReplyIn:
-        if reply.weights:
-            self._transport.upload("PUT", f"{path}/tensors", save(for_saving(reply.weights)))
+    def _carry_out(self, work: Work, path: str, inputs: dict[str, Weights]) -> ReplyIn:
+        try:
+            reply = self._site.carry_out(work.order, inputs)
+        except RefusedError as refusal:
+            self.log.note_nothing(work.job_id, work.order, str(refusal))
+            return ReplyIn(error=f"{refusal}.")
+        tensors = save(for_saving(reply.weights)) if reply.weights else b""
+        self.log.note_answer(work.job_id, work.order, reply, tensors)
+        if tensors:
+            self._transport.upload("PUT", f"{path}/tensors", tensors)
         return ReplyIn(summary=reply.summary)
 
     @contextlib.contextmanager
@@ -169,26 +193,12 @@ class SiteAgent:
             done.set()
 
 
-def _records_of(dataset: Dataset[Any]) -> Records:
-    labels = [int(dataset[row][1]) for row in range(len(dataset))]  # type: ignore[arg-type]
-    return Records.of(DatasetInputs(dataset), torch.tensor(labels))
-
-
-def _check(records: Records, ids: list[str], network: Network) -> None:
-    spec = network.spec
-    if not records or len(ids) != len(records):
-        raise FedforgetError(f"There are {len(ids)} ids for {len(records)} records.")
+def _check(records: int, ids: list[str], subjects: list[str] | None) -> None:
+    for name, values in {"ids": ids, "subjects": subjects}.items():
+        if values is not None and len(values) != records:
+            raise FedforgetError(f"There are {len(values)} {name} for {records} records.")
     if repeated := [name for name, count in Counter(ids).items() if count > 1]:
-        raise FedforgetError(f"These ids name more than one record: {listed(repeated)}.")
-    first = records[:1].inputs
-    if first.shape[1:] != spec.input_shape or first.is_floating_point() != (
-        "float" in spec.input_dtype
-    ):
         raise FedforgetError(
-            f"The records are {first.dtype} of shape {list(first.shape[1:])}, but the model takes "
-            f"{spec.input_dtype} of shape {list(spec.input_shape)}."
-        )
-    if strays := sorted(set(records.labels.tolist()) - set(range(spec.num_classes))):
-        raise FedforgetError(
-            f"The labels hold {listed(strays)}, but the classes are 0 to {spec.num_classes - 1}."
+            f"These ids name more than one record: {listed(repeated)}. "
+            "If they are people's numbers, give them as subjects."
         )

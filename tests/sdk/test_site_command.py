@@ -26,7 +26,7 @@ def test_a_path_with_a_colon_is_not_taken_for_a_function(
     if data == "clinic_data:load":
         Path("clinic_data.py").write_text(MODULE)
     else:
-        Path(data).write_bytes(encode_records(torch.zeros(1, 4), [0], None))
+        Path(data).write_bytes(encode_records(torch.zeros(1, 4), torch.zeros(1), None))
     token = server.service.create_token("site", models=[tiny.name], client="oslo").token
     monkeypatch.setenv("FEDFORGET_URL", server.url)
     monkeypatch.setenv("FEDFORGET_TOKEN", token)

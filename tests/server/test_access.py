@@ -29,7 +29,7 @@ RULES = {
             READER,
             """list_models get_model list_clients list_checkpoints get_checkpoint list_rounds
             list_unlearn_requests get_unlearn_request get_report get_receipt get_job list_events
-            export_log get_signed_head get_metrics download_evidence""",
+            export_log get_signed_head get_metrics download_evidence get_check get_run""",
         ),
         (
             OPERATOR,
@@ -37,13 +37,14 @@ RULES = {
             upload_checkpoint download_checkpoint
             upload_update upload_result commit_round abandon_round upload_dataset upload_holdout
             upload_probe download_result open_scope_commitment
-            cancel_request retry_request promote_request purge_request""",
+            cancel_request retry_request promote_request purge_request download_frozen begin_check
+            download_run_weights upload_run_result commit_run_round finish_run""",
         ),
         (OFFICER, "create_unlearn_request extend_deadline set_legal_hold"),
         (
             SITE,
             """get_enrolment heartbeat describe_site_data acknowledge_exclusions get_work
-            download_input
+            download_input download_frozen_for_a_site
             upload_tensors reply""",
         ),
     ]
@@ -79,6 +80,7 @@ def test_a_token_reaches_nothing_of_other_models(server, tiny):
     ids = {"model": tiny.name, "request_id": request.id, "job_id": request.job_id}
     ids |= {"checkpoint_id": tiny.model.head, "number": 9, "client": "a", "name": "x"}
     bodies = {
+        "commit_run_round": {"examples": {"a": 1}, "sha256": "0" * 64},
         "declare": {"clean_start": True},
         "set_retention": {"keep_deltas": False},
         "readmit_client": {"reason": "x"},

@@ -123,7 +123,7 @@ def test_an_unknown_model_is_named(server):
 @pytest.mark.parametrize(
     ("inputs", "labels", "ids", "word"),
     [
-        (torch.zeros(2, 5), [0, 1], None, "[2, 5]"),
+        (torch.zeros(2, 5), [0, 1], None, "shape [5]"),
         (torch.zeros(2, 4), [0, 1, 2], None, "labels has shape"),
         (torch.zeros(2, 4), [0, 3], None, "0 to 2"),
         (torch.zeros(2, 4), [0, 0.5], None, "0.5"),

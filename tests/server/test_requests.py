@@ -174,11 +174,16 @@ def test_the_preflight_says_what_each_method_lacks_and_stores_nothing(server, ti
     def options():
         return {option.method: option for option in model.preflight(clients=["a"]).methods}
 
-    assert [name for name, option in options().items() if option.available] == ["auto", "conda"]
+    assert [name for name, option in options().items() if option.available] == [
+        "auto",
+        "conda",
+        "pipeline",
+    ]
     assert '"a" has no uploaded data set' in options()["fedcare"].missing[0]
     for client in "abc":
         tiny.host(client)
-    assert all(option.available and option.seconds for option in options().values())
+    assert all(option.available for option in options().values())
+    assert [name for name, option in options().items() if not option.seconds] == ["pipeline"]
     assert model.preflight(clients=["a"]).audit_missing == ["there is no hold-out"]
     assert server.service.requests(model=model.name) == []
 

@@ -6,9 +6,9 @@ import threading
 from fedforget.agent import SiteAgent
 
 
-def agent_for(server, model, client, records, ids=None, kind=SiteAgent):
+def agent_for(server, model, client, records, ids=None, kind=SiteAgent, **options):
     token = server.service.create_token("site", models=[model.name], client=client).token
-    return kind(records, ids, url=server.url, token=token)
+    return kind(records, ids, url=server.url, token=token, **options)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,11 @@
 """Operators' own models."""
 
+from collections import OrderedDict
+
 import torch
 from torch import nn
+
+import fedforget
 
 
 class Tied(nn.Module):
@@ -84,3 +88,77 @@ class Recurrent(nn.Module):
     def forward(self, inputs):
         self.used_cudnn = torch.backends.cudnn.enabled
         return self.out(self.rows(inputs[:, 0])[0][:, -1])
+
+
+def one_output():
+    return nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 1), nn.Flatten(0))
+
+
+def three_outputs():
+    return nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 3))
+
+
+def segmenter():
+    return nn.Sequential(nn.Conv2d(1, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, 1, 1))
+
+
+class Writer(nn.Module):
+    """A language model that takes keywords and returns a mapping, as Hugging Face's do."""
+
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.out = nn.Embedding(12, 16), nn.Linear(32, 12)
+
+    def forward(self, input_ids, attention_mask):
+        now = self.tokens(input_ids) * attention_mask[..., None]
+        return {"logits": self.out(torch.cat([now, now.cumsum(1).tanh()], 2))}
+
+
+class Adapted(nn.Module):
+    """A frozen base that no two builds share, a mask of -inf, tied frozen weights, and adapters."""
+
+    def __init__(self):
+        super().__init__()
+        self.base, self.again = nn.Linear(64, 301), nn.Linear(64, 301, bias=False)
+        self.again.weight = self.base.weight
+        self.requires_grad_(False)
+        self.out = nn.Linear(301, 10)
+        self.register_buffer("mask", torch.full((3, 3), -torch.inf).triu(1))
+        self.register_buffer("flags", torch.ones(3, dtype=torch.bool))
+
+    def forward(self, inputs):
+        return self.out(self.base(inputs.flatten(1)).relu())
+
+
+class Odd(nn.Module):
+    """A lazy layer, reparametrised weights, a quantisation observer, and extra state."""
+
+    def __init__(self):
+        super().__init__()
+        self.lazy = nn.LazyLinear(32)
+        self.middle = nn.utils.parametrizations.spectral_norm(nn.Linear(32, 32))
+        self.observer = torch.ao.quantization.PerChannelMinMaxObserver(ch_axis=1)
+        self.out = nn.utils.parametrizations.weight_norm(nn.Linear(32, 10))
+
+    def get_extra_state(self):
+        return {"version": "two"}
+
+    def set_extra_state(self, state):
+        assert state == {"version": "two"}
+
+    def forward(self, inputs):
+        return self.out(self.observer(self.middle(self.lazy(inputs.flatten(1)).relu()).relu()))
+
+
+def with_norm():
+    layers = {"flat": nn.Flatten(), "dense": nn.Linear(64, 48), "bn1": nn.BatchNorm1d(48)}
+    return nn.Sequential(OrderedDict(layers | {"relu": nn.ReLU(), "out": nn.Linear(48, 10)}))
+
+
+def jitter(inputs, labels):
+    return inputs + 0.5 * torch.randn_like(inputs), labels
+
+
+class AbsoluteError(fedforget.Task):
+    def losses(self, outputs, labels):
+        return (outputs - labels).abs()

@@ -6,6 +6,7 @@ import re
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -19,9 +20,25 @@ from fedforget_worker import execution, tasks
 
 ROOT = Path(__file__).parents[2]
 TOKEN = "the-tests-admin-token"
+SITE_LOGS = str(Path(tempfile.gettempdir(), "fedforget-test-site-logs"))
 FACTORIES = [
     f"tests.support.networks:{name}"
-    for name in ("tied", "convolutional_head", "pretrained", "tokens", "scaled")
+    for name in (
+        "tied",
+        "convolutional_head",
+        "pretrained",
+        "tokens",
+        "scaled",
+        "one_output",
+        "three_outputs",
+        "segmenter",
+        "Writer",
+        "Adapted",
+        "Odd",
+        "with_norm",
+        "jitter",
+        "AbsoluteError",
+    )
 ]
 
 
@@ -42,7 +59,11 @@ def environment(threads=None, **settings):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("FEDFORGET_")}
     ours = {f"FEDFORGET_{name.upper()}": str(value) for name, value in settings.items()}
     threads = threads or inherited.get("OMP_NUM_THREADS", 1)
-    return {**inherited, **ours, "OMP_NUM_THREADS": str(threads), "PYTHONPATH": str(ROOT)}
+    source = os.pathsep.join(
+        str(ROOT / part) for part in ("", "sdk", "app", "workers", "examples/own_models")
+    )
+    logs = {"FEDFORGET_SITE_LOGS": SITE_LOGS}
+    return {**inherited, **logs, **ours, "OMP_NUM_THREADS": str(threads), "PYTHONPATH": source}
 
 
 def run_cli(*arguments, **settings):

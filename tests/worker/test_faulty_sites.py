@@ -11,6 +11,7 @@ from fedforget.agent import SiteAgent
 from fedforget.ml.federation.sites.base import Reply
 from fedforget.ml.models.records import Records
 from fedforget_server.registry import datasets
+from fedforget_server.registry.models import get_model
 from tests.support.agents import agent_for, serving
 
 QUICK = {"method": "retrain", "parameters": {"site_deadline": 1}}
@@ -158,8 +159,10 @@ def with_a_score_over_one(reply):
 )
 def test_a_faulty_site_is_named(server, model, federation, spoil, words):
     class Faulty(SiteAgent):
-        def _hand_in(self, path, reply):
-            return super()._hand_in(path, spoil(reply))
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            honest = self._site.carry_out
+            self._site.carry_out = lambda order, inputs: spoil(honest(order, inputs))
 
     agent = agent_for(server, model, "oslo", federation.clients["oslo"], kind=Faulty)
     with serving(agent), pytest.raises(JobError, match=f'Site "oslo" .*{words}'):
@@ -180,5 +183,6 @@ def test_a_remote_leavers_records_are_purged_from_the_holdout(server, model, fed
     assert destroyed["copies in the hold-out and probes"] == 9
     with server.backend.read() as db:
         [holdout] = datasets.by_name(db, model.name, "holdout").values()
-    with datasets.opened(server.backend, holdout) as file:
+        stored = get_model(db, model.name)
+    with datasets.opened(server.backend, stored, holdout) as file:
         assert torch.equal(torch.from_numpy(file.read("inputs")), test.inputs)

@@ -32,8 +32,8 @@ def network_of(architecture, shape, device="cpu"):
 def test_each_architecture_builds_and_has_a_head(architecture):
     network = network_of(architecture, (3, 32, 32))
     assert network.fingerprint(network.fresh_weights(0)).shape == (2, 10)
-    assert len(network.head.weight) == 10
-    assert network.head_gives_logits == ("squeezenet" not in architecture)
+    assert len(network.head.module.weight) == 10
+    assert network.head.gives_logits == ("squeezenet" not in architecture)
 
 
 def test_a_factory_that_loads_weights_still_gives_a_fresh_start():
@@ -84,7 +84,7 @@ def test_fedcare_forgets_a_class_of_an_operators_own_model(server, architecture,
 
 def job_error(server, net, architecture):
     model = server.service.register_model(
-        unique_name(), net, architecture=architecture, input_shape=(1, 8, 8)
+        unique_name(), net, architecture=architecture, input_shape=(1, 8, 8), privacy={}
     )
     model.record_round(1, {"a": (net, 1), "b": (net, 1)})
     with pytest.raises(JobError) as caught:
@@ -128,13 +128,13 @@ def test_a_model_of_token_ids_with_a_tied_head_goes_through_fedcare(server, tmp_
     after = load_file(request.download(tmp_path / "w"))
     assert torch.equal(after["head.weight"], after["embedding.weight"])
     assert not torch.equal(after["head.weight"], net.head.weight)
-    assert "token ids" in request.report()["steps"][0]["why"]
+    assert "left out" in request.report()["steps"][0]["why"]
 
 
 def test_features_line_up_with_records_even_on_a_networks_first_use(federation):
     network = network_of("mlp", (1, 8, 8))
     features, logits = network.features(federation.original, federation.test)
-    torch.testing.assert_close(network.head(features), logits)
+    torch.testing.assert_close(network.head.module(features), logits)
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])

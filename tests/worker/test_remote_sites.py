@@ -1,4 +1,4 @@
-"""Agents in processes of their own."""
+"""Agents in processes of their own, which allow all that a hosted site does."""
 
 from types import SimpleNamespace
 
@@ -13,7 +13,7 @@ from tests.support.federation import trained
 from tests.support.processes import Process, wait_until
 from tests.support.wiretap import Wiretap
 
-QUICK = {"generator_steps": 20, "recovery_rounds": 2}
+QUICK = {"send_to_leaver": True, "generator_steps": 20, "recovery_rounds": 2}
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +32,7 @@ def twins(embedded, tmp_path_factory):
                 )
                 token = embedded.service.create_token("site", models=[remote.name], client=name)
                 agents[name] = Process.fedforget(
-                    ["site", "--data", data],
+                    ["site", "--data", data, "--allow", "gradients", "--allow", "ascent"],
                     folder / name,
                     "Serving",
                     url=tap.url,

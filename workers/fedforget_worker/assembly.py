@@ -1,6 +1,6 @@
 """From an assignment to the model, sites and data that its job runs on."""
 
-from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache, partial
 
 import torch
@@ -12,8 +12,9 @@ from fedforget.ml.models.network import Network, allowed_architectures
 from fedforget.ml.models.records import Records
 from fedforget.ml.models.weights import Weights
 from fedforget.ml.unlearning import Unlearning
-from fedforget.protocol.marks import fingerprints
-from fedforget_server.erasures.assignments import Assignment, file_of
+from fedforget.protocol.marks import FINGERPRINT, fingerprints
+from fedforget.protocol.spec import Privacy
+from fedforget_server.erasures.assignments import Assignment, LeasedJob, file_of
 from fedforget_worker.cache import StoredCache
 from fedforget_worker.files import Files
 from fedforget_worker.given import assumptions_of
@@ -24,10 +25,10 @@ from fedforget_worker.remote_sites import Dispatcher, RemoteSite
 _verified: set[str] = set()
 
 
-def build_network(assignment: Assignment, files: Files) -> tuple[Network, bool]:
+def build_network(assignment: LeasedJob, files: Files) -> tuple[Network, bool]:
     """The model's code, and whether there was a fingerprint to check it against."""
     model = assignment.model
-    network = Network(model.spec, files.device, allowed_architectures())
+    network = Network(model.spec, files.device, allowed_architectures(), files.stored_once)
     if assignment.memory_failures:
         network.most_at_once = max(2, model.spec.training.batch_size >> assignment.memory_failures)
     known = None if model.id_key in _verified else assignment.fingerprinted
@@ -37,6 +38,31 @@ def build_network(assignment: Assignment, files: Files) -> tuple[Network, bool]:
     return network, model.id_key in _verified
 
 
+def federation_of(
+    job: LeasedJob, files: Files, dispatcher: Dispatcher, network: Network
+) -> Federation:
+    plan = job.plan
+    wanted = plan.retained | plan.forget.named_clients
+    remote = plan.remote & wanted - plan.hosted.keys()
+    sites: dict[str, Site] = {name: RemoteSite(dispatcher, name) for name in remote}
+    for name in plan.hosted.keys() & wanted:
+        sites[name] = files.hosted_site(plan.hosted[name].blob, network)
+    return Federation(
+        network,
+        sites,
+        plan.members,
+        plan.forget,
+        plan.exclude,
+        [RecordedRound(past.clients, past.lr) for past in plan.rounds],
+        erased=plan.untouchable,
+        trained_on={name: client.examples for name, client in plan.clients.items()},
+        remote=remote,
+        privacy=plan.model.privacy or Privacy(),
+        absent=dispatcher.absent,
+        asked=dispatcher.asked,
+    )
+
+
 def assemble(
     assignment: Assignment,
     files: Files,
@@ -44,78 +70,75 @@ def assemble(
     network: Network,
     original: Weights,
 ) -> Unlearning:
-    plan, key = assignment.plan, assignment.model.id_key
-    holdout = files.records(plan.holdout.blob, network.near) if plan.holdout else None
+    plan, key, parameters = assignment.plan, assignment.model.id_key, assignment.parameters
+    holdout, people = (
+        files.records_and_people(plan.holdout.blob, network.near) if plan.holdout else (None, [])
+    )
     probes = {name: files.records(probe.blob) for name, probe in sorted(assignment.probes.items())}
+    declared = (
+        files.weights(file_of(assignment.declared_start)) if assignment.declared_start else None
+    )
 
     @cache
     def unseen() -> frozenset[str]:
         sets = filter(None, [holdout, *probes.values()])
-        return frozenset(mark for records in sets for mark in fingerprints(key, records.arrays()))
+        return frozenset(people).union(*(fingerprints(key, records.arrays()) for records in sets))
 
-    federation = Federation(
-        network,
-        _sites(assignment, files, dispatcher, network),
-        plan.members,
-        plan.forget,
-        plan.exclude,
-        [RecordedRound(past.clients, past.lr) for past in plan.rounds],
-        assignment.parameters.quorum,
-        erased=plan.untouchable,
+    federation = replace(
+        federation_of(assignment, files, dispatcher, network),
+        quorum=parameters.quorum,
         excluded_now=assignment.excluded_now,
-        trained_on={name: client.examples for name, client in plan.clients.items()},
         unseen=unseen,
-        absent=dispatcher.absent,
+        known_to_leavers=declared,
+        trusted_leavers=assignment.request.clients if parameters.send_to_leaver else (),
     )
     assignment.unknown_marks = {
         name: census.unknown_marks
         for name, census in federation.census.items()
         if name not in plan.hosted
     }
-    parts = split_holdout(holdout)
-    tuning, audited = (_without(copies_in(federation), key, part) for part in parts)
+    parts = split_holdout(holdout, people)
+    tuning, audited = (_without(_overlap(federation), key, people, part) for part in parts)
     left_out = len(holdout or ()) - len(tuning or ()) - len(audited or ())
+    if network.spec.has_personal_tensors:  # a hold-out is no site, and has none of its own
+        holdout = tuning = audited = None
     has_history = plan.forget.is_whole_clients and plan.sums.keys() == plan.forget.clients
-    declared = assignment.declared_start
     job = JobContext(
         federation,
         original,
         tuning,
-        seed=assignment.parameters.seed,
+        seed=parameters.seed,
         follows_an_erasure=plan.original.kind == "unlearned",
         start=_start(assignment, files),
-        declared_start=files.weights(file_of(declared)) if declared else None,
+        declared_start=declared,
         data_free=plan.model.data_free,
         history=partial(files.history, plan) if has_history else None,
         cache=StoredCache(assignment, files),
         report=ProgressReporter(assignment),
     )
     given = list(assumptions_of(assignment, federation, left_out if holdout else None))
-    return Unlearning(job, assignment.parameters, audited, probes, given, plan.model.classes)
+    return Unlearning(job, parameters, audited, probes, given, plan.model.classes)
 
 
-def copies_in(federation: Federation) -> set[str]:
-    """The fingerprints of records to forget that the hold-out or a probe has too."""
+def _overlap(federation: Federation) -> set[str]:
+    """The marks of records to forget, and of their people, that the hold-out or a probe has too."""
     return {mark for census in federation.census.values() for mark in census.copies}
 
 
-def _without(copies: set[str], key: str, records: Records | None) -> Records | None:
-    """Copies would make the data to forget look like data that the model never saw."""
-    if not (copies and records):
+def copies_in(federation: Federation) -> list[str]:
+    return sorted(mark for mark in _overlap(federation) if mark.startswith(FINGERPRINT))
+
+
+def _without(
+    marks: set[str], key: str, people: list[str], records: Records | None
+) -> Records | None:
+    """They would make the data to forget look like data that the model never saw."""
+    if not (marks and records):
         return records
-    stays = [mark not in copies for mark in fingerprints(key, records.arrays())]
-    return records[torch.tensor(stays)] or None
-
-
-def _sites(
-    assignment: Assignment, files: Files, dispatcher: Dispatcher, network: Network
-) -> Mapping[str, Site]:
-    plan = assignment.plan
-    wanted = plan.retained | plan.forget.named_clients
-    sites: dict[str, Site] = {name: RemoteSite(dispatcher, name) for name in plan.remote & wanted}
-    for name in plan.hosted.keys() & wanted:
-        sites[name] = files.hosted_site(plan.hosted[name].blob, network, plan.model.id_key)
-    return sites
+    stays = torch.tensor([mark not in marks for mark in fingerprints(key, records.arrays())])
+    if people:
+        stays &= torch.tensor([people[row] not in marks for row in records.rows.tolist()])
+    return records[stays] or None
 
 
 def _start(assignment: Assignment, files: Files) -> Start | None:

@@ -49,13 +49,8 @@ class StoredCache:
         return self.files.weights(blob), Ledger(sources, dict(making.withheld), set(making.kept))
 
     def save(self, kind: CacheKind, name: str, weights: Weights, ledger: Ledger) -> None:
-        self.assignment.save_artifact(
-            kind,
-            self._name(kind, name),
-            self.files.stage(weights),
-            making_of(self.assignment, ledger),
-            for_this_job=kind == "progress",
-        )
+        blob, making = self.files.stage(weights), making_of(self.assignment, ledger)
+        self.assignment.save_artifact(kind, self._name(kind, name), blob, making)
 
     def _name(self, kind: CacheKind, name: str) -> str:
         """What it is for. Whether it may still be used is for its provenance to say."""

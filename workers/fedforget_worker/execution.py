@@ -2,6 +2,7 @@
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import torch
 from minio.error import MinioException
@@ -11,11 +12,12 @@ from urllib3.exceptions import HTTPError
 
 from fedforget.errors import FedforgetError
 from fedforget.ml.federation.context import JobContext, Meter, Unlearned
-from fedforget.ml.models.network import TRAINING_PASSES, best_device, is_spoiled
-from fedforget.ml.unlearning import Method, method_for, unchanged
+from fedforget.ml.models.devices import best_device, is_spoiled
+from fedforget.ml.models.network import TRAINING_PASSES
+from fedforget.ml.unlearning import Method, Unlearning, method_for, unchanged
 from fedforget_server.core.backend import Backend
 from fedforget_server.erasures.assignments import Assignment, Lease, Result, file_of
-from fedforget_worker import assembly, watching
+from fedforget_worker import assembly, drill, pipeline, replays, watching
 from fedforget_worker.cache import making_of
 from fedforget_worker.compute import Failure
 from fedforget_worker.files import Files
@@ -34,7 +36,7 @@ def warm_up() -> None:
 
 
 def attempt(backend: Backend, work: Lease | str) -> Failure | None:
-    """A job, by its lease; or a search for relearning, by the model's name."""
+    """A job or a check, by its lease; or a search for relearning, by the model's name."""
     failure = _attempt(backend, work)
     if is_spoiled(best_device()):
         cause = failure.message if failure else ""
@@ -45,7 +47,7 @@ def attempt(backend: Backend, work: Lease | str) -> Failure | None:
 def _attempt(backend: Backend, work: Lease | str) -> Failure | None:
     try:
         if isinstance(work, Lease):
-            _run(backend, work)
+            (drill.run if work.is_a_check else _run)(backend, work)
         else:
             watching.watch(backend, work)
     except FedforgetError as error:
@@ -65,7 +67,7 @@ def _attempt(backend: Backend, work: Lease | str) -> Failure | None:
 def _run(backend: Backend, lease: Lease) -> None:
     assignment = Assignment(backend, lease)
     with backend.blobs.workspace(assignment.model.name) as space:
-        files = Files(space, best_device())
+        files = Files(space, best_device(), assignment.model)
         dispatcher = Dispatcher(assignment, files)
         assignment.bind_records(dispatcher.bind)
         assignment.begin()
@@ -74,8 +76,20 @@ def _run(backend: Backend, lease: Lease) -> None:
             network, is_verified = assembly.build_network(assignment, files)
         unlearning = assembly.assemble(assignment, files, dispatcher, network, original.result())
         job = unlearning.job
-        whole = Meter(job.federation)
+        if pipeline.needs_a_run(assignment):
+            pipeline.open_run(assignment, files, job)
+            return
+        whole, federation = Meter(job.federation), job.federation
+        unlearning = _with_what_was_seen(assignment, files, unlearning)
+        of_replays = whole.read()
         audited = unlearning.run(_method(assignment, files))
+        audited = replace(audited, audit_cost=audited.audit_cost + of_replays)
+        absent = {*federation.unreachable, *federation.absent}
+        if assignment.run:
+            absent = set(federation.retained - set(assignment.run.clients))
+        if federation.privacy.differential_privacy and audited.findings.exact:
+            reasons = [*audited.findings.reasons, pipeline.SPENDS_PRIVACY]
+            audited = replace(audited, findings=replace(audited.findings, reasons=reasons))
         cost = whole.read()
         job.report("publishing", 0)
         with ThreadPoolExecutor(1) as pool:
@@ -86,15 +100,32 @@ def _run(backend: Backend, lease: Lease) -> None:
         result = Result(
             blob=staged.result(),
             findings=audited.findings,
-            work=describe_work(assignment.plan, job, audited, cost),
+            work=describe_work(assignment.plan, job, audited, cost, absent),
             fingerprint=fingerprint.tolist() if is_usable else None,
-            copies=sorted(assembly.copies_in(job.federation)),
+            copies=assembly.copies_in(federation),
             seconds_per_example=cost.seconds / passes if cost.exchanges and passes > 1 else None,
         )
         assignment.publish(space, result, making_of(assignment, audited.ledger))
 
 
+def _with_what_was_seen(assignment: Assignment, files: Files, unlearning: Unlearning) -> Unlearning:
+    """Of how the result is trained: by the pipeline, or by the registered recipe."""
+    federation, given = unlearning.job.federation, {each.name: each for each in unlearning.given}
+    if assignment.run:
+        absent = len(federation.retained - set(assignment.run.clients))
+        return replace(
+            unlearning, given=[*given.values(), pipeline.assumption_of(assignment)], absent=absent
+        )
+    uses_the_recipe = assignment.request.method in {"auto", "retrain", "fedcare"}
+    if not (uses_the_recipe and federation.retained_sizes) or federation.privacy:
+        return unlearning
+    found = replays.assumptions_from(replays.Replays(assignment, files, federation))
+    return replace(unlearning, given=list((given | {each.name: each for each in found}).values()))
+
+
 def _method(assignment: Assignment, files: Files) -> Method:
+    if assignment.run:
+        return pipeline.result_of(assignment, files)
     if upload := assignment.upload:
 
         def made_elsewhere(job: JobContext) -> Unlearned:

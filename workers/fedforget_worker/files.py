@@ -14,12 +14,13 @@ from torch import Tensor
 from fedforget.ml.federation.context import History
 from fedforget.ml.federation.sites.local import LocalSite
 from fedforget.ml.models.network import Network
-from fedforget.ml.models.records import Records
+from fedforget.ml.models.records import Records, each_input, inputs_in
 from fedforget.ml.models.weights import Weights, for_computing
+from fedforget.protocol.marks import subject_mark
 from fedforget.protocol.spec import Manifest, parameter_names
 from fedforget_server.core.storage import tensor_files
 from fedforget_server.core.storage.blobs import Blob, Workspace
-from fedforget_server.erasures.assignments import Plan, RecordsFile, add_file
+from fedforget_server.erasures.assignments import Model, Plan, RecordsFile, add_file
 
 
 def _as_array(tensor: Tensor) -> tensor_files.Array:
@@ -34,21 +35,46 @@ class Files:
 
     space: Workspace
     device: torch.device
+    model: Model
 
     def weights(self, blob: Blob) -> Weights:
         with self.space.open(blob, check_hash=True) as path:
             return for_computing(load_file(path), self.device)
 
-    def records(self, blob: Blob, place: Callable[[Tensor], Tensor] = Tensor.cpu) -> Records:
-        with self.space.open(blob, check_hash=True) as path:
-            return _records_in(path, place)
+    def stored_once(self) -> Weights:
+        assert self.model.frozen
+        with self.space.open(self.model.frozen, check_hash=True) as path:
+            return load_file(path)
 
-    def hosted_site(self, blob: Blob, network: Network, id_key: str) -> LocalSite:
+    def records(self, blob: Blob, place: Callable[[Tensor], Tensor] = Tensor.cpu) -> Records:
+        return self.records_and_people(blob, place)[0]
+
+    def records_and_people(
+        self, blob: Blob, place: Callable[[Tensor], Tensor]
+    ) -> tuple[Records, list[str]]:
+        """With the mark of each record's person, if the file says whose they are."""
         with self.space.open(blob, check_hash=True) as path:
-            file, records = RecordsFile(path), _records_in(path, network.near)
+            subjects = RecordsFile(path, self.model.spec).subjects or ()
+            people = [subject_mark(self.model.id_key, subject) for subject in subjects]
+            return self._records_in(path, place), people
+
+    def hosted_site(self, blob: Blob, network: Network) -> LocalSite:
+        with self.space.open(blob, check_hash=True) as path:
+            file, records = RecordsFile(path, network.spec), self._records_in(path, network.near)
             return LocalSite(
-                network, records, file.ids, id_key, were_row_numbers=file.had_row_numbers
+                network,
+                records,
+                file.ids,
+                self.model.id_key,
+                subjects=file.subjects,
+                were_row_numbers=file.had_row_numbers,
             )
+
+    def _records_in(self, path: Path, place: Callable[[Tensor], Tensor]) -> Records:
+        tensors = load_file(path)
+        return Records.for_model(
+            self.model.spec, each_input(inputs_in(tensors), place), tensors["labels"]
+        )
 
     def history(self, plan: Plan) -> History:
         segment, rows = plan.segment, list(plan.sums.values())
@@ -75,8 +101,3 @@ class Files:
     def stage(self, weights: Weights) -> Blob:
         arrays = {name: _as_array(tensor) for name, tensor in weights.items()}
         return self.space.stage(tensor_files.write(arrays, self.space.new_file()))
-
-
-def _records_in(path: Path, place: Callable[[Tensor], Tensor]) -> Records:
-    tensors = load_file(path)
-    return Records.of(place(tensors["inputs"]), tensors["labels"])

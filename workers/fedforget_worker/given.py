@@ -17,6 +17,7 @@ from fedforget_server.erasures.assignments import Assignment, Plan
 # Two people can have the same values, so a few copies are only noted. This share is no chance.
 COPIED_SHARE = 0.25
 USUAL_CHANGE = 0.25  # in the size of a site's data, since its last round
+CHANCE_SHARE = 0.01  # of a hold-out: so few equal records may be different people's
 DISTINCT_SHARE = 0.95  # below this, equal values are usual in this kind of data
 
 
@@ -34,8 +35,14 @@ def assumptions_of(
         yield replace(assumptions.HOLDOUT, note=note if holdout_copies else "")
     if plan.forget.named_clients:
         yield _of_copies(federation)
-    if plan.forget.records:
+    if any(
+        not row.names_people
+        for row in plan.exclusions
+        if row.records and row.scope.overlaps(plan.forget)
+    ):
         yield _of_record_ids(assignment)
+    if assignment.names_people:
+        yield _of_people(assignment)
     if assignment.upload and any(row.promoted_checkpoint_id for row in plan.exclusions):
         note = "That can no longer be tested. Retraining here would settle it."
         yield replace(assumptions.UPLOAD, status="in-doubt", note=note)
@@ -46,7 +53,7 @@ def _of_own_data(plan: Plan, federation: Federation) -> Assumption:
     if twice := sum(count for first_rows, count in seen.items() if first_rows and count > 1):
         note = f"{twice} sites begin with the same records. Give each its own file, then retry."
         return replace(assumptions.OWN_DATA, status="in-doubt", note=note)
-    changes = {name: _change_in_size(plan, name, own) for name, own in federation.census.items()}
+    changes = {name: change_in_size(plan, name, own) for name, own in federation.census.items()}
     remote = {name: change for name, change in changes.items() if name not in plan.hosted}
     if far := [plan.clients[name].pseudonym for name, c in remote.items() if c > USUAL_CHANGE]:
         note = (
@@ -60,13 +67,13 @@ def _of_own_data(plan: Plan, federation: Federation) -> Assumption:
     return assumptions.OWN_DATA
 
 
-def _change_in_size(plan: Plan, name: str, census: Census) -> float:
+def change_in_size(plan: Plan, name: str, census: Census) -> float:
     """As a share of what it last trained on. It is 0 where a change is accounted for."""
     client = plan.clients[name]
     is_the_same_file = census.first_rows and census.first_rows == client.trained_first_rows
     if is_the_same_file or client.examples <= 1:  # 1 is only an equal weight
         return 0
-    if (kept := sum(census.retained_by_class)) > client.examples:
+    if (kept := census.retained) > client.examples:
         return kept / client.examples - 1
     has_deleted = any(
         r.promoted_checkpoint_id and r.client in {None, name} for r in plan.exclusions
@@ -85,6 +92,17 @@ def _of_record_ids(assignment: Assignment) -> Assumption:
     else:
         return replace(assumptions.RECORD_IDS, note="Each was found at its site.")
     return replace(assumptions.RECORD_IDS, status="in-doubt", note=note)
+
+
+def _of_people(assignment: Assignment) -> Assumption:
+    if not (silent := assignment.unanswered_sites):
+        return replace(assumptions.SUBJECTS, note="Every site that was asked has answered.")
+    names = listed([assignment.plan.clients[name].pseudonym for name in silent])
+    note = (
+        f"Site {names} did not answer, or lists no subjects, so it may hold some. "
+        "Start it with `subjects`, then retry."
+    )
+    return replace(assumptions.SUBJECTS, status="in-doubt", note=note)
 
 
 def _of_copies(federation: Federation) -> Assumption:

@@ -1,5 +1,6 @@
 """Sites whose data stays with them. Orders and replies pass through the database and the store."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,22 +12,24 @@ from fedforget.protocol.marks import is_well_formed
 from fedforget.protocol.orders import Bind, Binding, Order
 from fedforget_server.core.database import new_id
 from fedforget_server.core.storage.blobs import Blob
-from fedforget_server.erasures.assignments import Assignment
+from fedforget_server.erasures.assignments import LeasedJob
 from fedforget_worker.files import Files
 
 
 class Dispatcher:
     """Serves all of a job's remote sites, so that weights sent to many are stored once."""
 
-    def __init__(self, assignment: Assignment, files: Files) -> None:
+    def __init__(self, assignment: LeasedJob, files: Files) -> None:
         self._assignment, self._files = assignment, files
         # By id(), which holding the weights keeps valid.
         self._stored: dict[int, tuple[Weights, Blob]] = {}
         self.absent: set[str] = set()
+        self.asked: dict[str, Counter[str]] = {}  # by client, the kinds of order
 
     def bind(self, client: str, names: frozenset[str]) -> tuple[Binding, int] | None:
         if client in self.absent:
             return None
+        self.asked.setdefault(client, Counter())["bind"] += 1
         try:
             summary = self.begin(client, Bind(names=names), {})().summary
         except SiteAbsentError:
@@ -60,7 +63,7 @@ class Dispatcher:
         for weights in inputs.values():
             if id(weights) not in self._stored:
                 blob, name = self._files.stage(weights), new_id("input")
-                self._assignment.save_artifact("site input", name, blob, None, for_this_job=True)
+                self._assignment.keep_for_sites(name, blob)
                 self._stored[id(weights)] = weights, blob
         return {name: self._stored[id(weights)][1] for name, weights in inputs.items()}
 

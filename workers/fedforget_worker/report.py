@@ -1,6 +1,7 @@
 """The worker's part of a report: what it did, found and spent. Clients go by their pseudonyms."""
 
 import platform
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
@@ -13,11 +14,15 @@ from fedforget.protocol.findings import Cost
 from fedforget_server.erasures.assignments import Plan
 
 
-def describe_work(plan: Plan, job: JobContext, audited: Audited, whole: Cost) -> dict[str, Any]:
+def describe_work(
+    plan: Plan, job: JobContext, audited: Audited, whole: Cost, absent: Iterable[str]
+) -> dict[str, Any]:
     pseudonym = {name: client.pseudonym for name, client in plan.clients.items()}
     class_name = {str(index): name for index, name in enumerate(plan.model.classes)}
     names = {"client": pseudonym, "start": pseudonym, "class": class_name}
     found, audit = asdict(audited.findings), audited.audit_cost
+    if not plan.model.classes:  # a task of the operator's own may have groups, with no names
+        class_name = {label: label for label in found["accuracy"]["test_by_class"]}
     if utility := found["utility"]:
         for loss in utility["class_losses"]:
             loss["label"] = class_name[loss["label"]]
@@ -48,8 +53,19 @@ def describe_work(plan: Plan, job: JobContext, audited: Audited, whole: Cost) ->
         "sites": {
             "hosted": sorted(pseudonym[name] for name in answered & plan.hosted.keys()),
             "remote_on_their_own_word": sorted(pseudonym[n] for n in answered - plan.hosted.keys()),
-            "absent": sorted(pseudonym[n] for n in {*federation.unreachable, *federation.absent}),
+            "absent": sorted(pseudonym[name] for name in absent),
+            "under_the_floor": sorted(pseudonym[name] for name in federation.under_the_floor),
+            "asked_for": {
+                pseudonym[n]: dict(sorted(ops.items())) for n, ops in federation.asked.items()
+            },
+            "allowing": {
+                pseudonym[name]: list(census.allows)
+                for name, census in federation.census.items()
+                if name in federation.remote
+            },
         },
+        "privacy": asdict(federation.privacy) if federation.privacy else None,
+        "task": job.network.spec.task,
         "cost": {"unlearning": unlearning, "audit": asdict(audit)},
         "versions": {
             "fedforget": __version__,

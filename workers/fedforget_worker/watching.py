@@ -3,11 +3,12 @@
 import logging
 from functools import cache
 
+from fedforget.ml.audit import probes
 from fedforget.ml.audit.rules import RECALL_RULE
 from fedforget.ml.federation.rounds import MOST_SCORED
-from fedforget.ml.measures import statistics
-from fedforget.ml.models.network import Network, allowed_architectures, best_device
-from fedforget.ml.models.records import Records, seeded
+from fedforget.ml.models.devices import best_device
+from fedforget.ml.models.network import Network, allowed_architectures
+from fedforget.ml.models.records import Records
 from fedforget.protocol.orders import FEWEST_SCORED
 from fedforget_server.core.backend import Backend
 from fedforget_server.erasures.assignments import file_of, relearning
@@ -21,7 +22,7 @@ def watch(backend: Backend, model_name: str) -> None:
         return
     try:
         with backend.blobs.workspace(model_name) as space:
-            relearned: list[str] | None = _relearned(due, Files(space, best_device()))
+            relearned: list[str] | None = _relearned(due, Files(space, best_device(), due.model))
     except Exception:  # most likely the operator's own model code. The next head is tried anew
         logger.exception("The head could not be searched for relearning")
         relearned = None
@@ -29,7 +30,7 @@ def watch(backend: Backend, model_name: str) -> None:
 
 
 def _relearned(due: relearning.Watch, files: Files) -> list[str]:
-    network = Network(due.model.spec, files.device, allowed_architectures())
+    network = Network(due.model.spec, files.device, allowed_architectures(), files.stored_once)
     head = files.weights(file_of(due.head))
     holdout = cache(lambda: files.records(due.holdout.blob) if due.holdout else None)
 
@@ -37,9 +38,11 @@ def _relearned(due: relearning.Watch, files: Files) -> list[str]:
         """The bottom of the 95% interval of the share that the head gets right."""
         if len(records) < FEWEST_SCORED:
             return 0
-        sample = records.sample(MOST_SCORED, seeded(0))
-        right = statistics.is_right(network.logits(head, sample), sample.labels)
-        return statistics.rate_of(right).low
+        if network.spec.has_classes:
+            return probes.match_rate(network, head, records, None).low
+        unseen = holdout()
+        margins = network.score(head, unseen[:MOST_SCORED]).margins if unseen else None
+        return 0 if margins is None else probes.match_rate(network, head, records, margins).low
 
     @cache
     def of_probe(name: str) -> float:

@@ -1,4 +1,6 @@
-from fastapi import APIRouter, Response
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Response
 from sqlalchemy import select
 
 from fedforget.protocol.api.common import Id, ModelName, Page
@@ -10,10 +12,13 @@ from fedforget_server.core.paging import PagingDep
 from fedforget_server.core.storage.transfers import GIVES_TENSORS, TAKES_TENSORS, TransferDep
 from fedforget_server.core.storage.weights import largest_upload
 from fedforget_server.registry import checkpoints
+from fedforget_server.registry.frozen import file_of as frozen_file_of
 from fedforget_server.registry.models import get_model
 from fedforget_server.registry.tables.checkpoints import Checkpoint
 
 router = APIRouter(tags=["checkpoints"])
+
+WithFrozen = Annotated[bool, Query(description="False leaves out frozen and personal tensors.")]
 
 
 @router.post("/models/{model}/checkpoints", status_code=201, **TAKES_TENSORS)
@@ -53,10 +58,22 @@ def get_checkpoint(checkpoint_id: Id, caller: Reader, backend: BackendDep) -> Ch
 
 @router.get("/checkpoints/{checkpoint_id}/file", **GIVES_TENSORS)
 def download_checkpoint(
-    checkpoint_id: Id, caller: Operator, backend: BackendDep, transfer: TransferDep
+    checkpoint_id: Id,
+    caller: Operator,
+    backend: BackendDep,
+    transfer: TransferDep,
+    frozen: WithFrozen = True,
 ) -> Response:
     with backend.write() as db:
-        blob = checkpoints.record_download(
-            db, checkpoints.get_checkpoint(db, checkpoint_id), caller
-        )
-    return transfer.send(blob, checkpoint_id)
+        checkpoint = checkpoints.get_checkpoint(db, checkpoint_id)
+        file = checkpoints.record_download(db, checkpoint, caller, with_frozen=frozen)
+    return transfer.send(file, checkpoint_id)
+
+
+@router.get("/models/{model}/frozen", **GIVES_TENSORS)
+def download_frozen(
+    model: ModelName, caller: Operator, backend: BackendDep, transfer: TransferDep
+) -> Response:
+    """The frozen tensors, and the personal ones as they were registered."""
+    with backend.read() as db:
+        return transfer.send(frozen_file_of(get_model(db, model, caller)), "frozen")

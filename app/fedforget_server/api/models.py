@@ -40,6 +40,8 @@ def present(db: Session, model: Model) -> ModelOut:
         classes=model.classes,
         clean_start=model.clean_start,
         data_free=model.data_free,
+        privacy=model.privacy,
+        open_run=lifecycle.request_waiting_for_a_run(db, model.name),
         keep_deltas=model.keep_deltas,
         run=history.latest_run(db, model.name),
         rounds=db.scalar(rounds.filter_by(set_aside=False)) or 0,
@@ -83,7 +85,7 @@ def get_model(model: ModelName, caller: Reader, backend: BackendDep) -> ModelOut
 def declare(
     model: ModelName, body: DeclarationsIn, caller: Operator, backend: BackendDep
 ) -> ModelOut:
-    """Say what owes nothing to any client's data, or take that back. Reports list it."""
+    """Say what owes nothing to any client's data, and how training is private. Reports list it."""
     with backend.write() as db:
         found = models.get_model(db, model, caller)
         models.declare(db, found, body, caller.id)

@@ -16,6 +16,7 @@ from fedforget.protocol.api.requests import (
     UnlearnRequestOut,
 )
 from fedforget_server.access.callers import OPERATORS, Caller, Officer, Operator, Reader
+from fedforget_server.api.checkpoints import WithFrozen
 from fedforget_server.core.backend import Backend, BackendDep
 from fedforget_server.core.idempotency import IdempotencyKey
 from fedforget_server.core.paging import PagingDep
@@ -63,7 +64,7 @@ def create_unlearn_request(
     response: Response,
     idempotency_key: IdempotencyKey = None,
 ) -> UnlearnRequestOut | Preflight:
-    """Ask for clients, some of a client's records, or classes to be forgotten."""
+    """Ask for clients, people, some of a client's records, or classes to be forgotten."""
     check_may_file(caller, body)
     if body.dry_run:
         response.status_code = 200
@@ -103,13 +104,17 @@ async def get_unlearn_request(
 
 @router.get("/{request_id}/checkpoint", **GIVES_TENSORS)
 def download_result(
-    request_id: Id, caller: Operator, backend: BackendDep, transfer: TransferDep
+    request_id: Id,
+    caller: Operator,
+    backend: BackendDep,
+    transfer: TransferDep,
+    frozen: WithFrozen = True,
 ) -> Response:
     """The result, whatever its verdict."""
     with backend.write() as db:
         checkpoint = checkpoints.get_checkpoint(db, result_id(get_request(db, request_id, caller)))
-        blob = checkpoints.record_download(db, checkpoint, caller, request_id)
-    return transfer.send(blob, checkpoint.id)
+        file = checkpoints.record_download(db, checkpoint, caller, request_id, with_frozen=frozen)
+    return transfer.send(file, checkpoint.id)
 
 
 @router.get("/{request_id}/report", responses={200: {"content": {"text/html": {}}}})

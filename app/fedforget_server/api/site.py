@@ -19,7 +19,7 @@ from fedforget_server.core.storage.tensor_files import TensorFile
 from fedforget_server.core.storage.transfers import GIVES_TENSORS, TAKES_TENSORS, TransferDep
 from fedforget_server.core.storage.weights import largest_upload
 from fedforget_server.erasures import lifecycle
-from fedforget_server.registry import clients, exclusions
+from fedforget_server.registry import clients, exclusions, frozen
 from fedforget_server.registry.models import get_model
 from fedforget_server.sites import enrolment, orders
 from fedforget_server.sites.tables import SiteWork
@@ -65,6 +65,15 @@ def get_enrolment(site: SiteDep, backend: BackendDep) -> Enrolment:
     )
 
 
+@router.get("/frozen", **GIVES_TENSORS)
+def download_frozen_for_a_site(
+    site: SiteDep, backend: BackendDep, transfer: TransferDep
+) -> Response:
+    """For a site whose factory does not load the frozen tensors itself."""
+    with backend.read() as db:
+        return transfer.send(frozen.file_of(get_model(db, site.model)), "frozen")
+
+
 @router.put("/heartbeat", status_code=204)
 def heartbeat(_: SiteDep) -> None:
     """Say that the agent is alive while it computes."""
@@ -75,7 +84,7 @@ def acknowledge_exclusions(body: AcknowledgementIn, site: SiteDep, backend: Back
     """Say that the site's own training now leaves these out."""
     with backend.write() as db:
         [client] = clients.require(db, site.model, [site.client])
-        enrolment.acknowledge(db, client, body.exclusions_digest, site.actor)
+        enrolment.acknowledge(db, client, body, site.actor)
 
 
 @router.put("/data", status_code=204)
@@ -119,7 +128,7 @@ def upload_tensors(work_id: Id, site: SiteDep, backend: BackendDep, transfer: Tr
     """The weights that go with a reply. Only the worker can read them, and only during the job."""
     with backend.read() as db:
         site.work(db, work_id)
-        manifest = get_model(db, site.model).spec.manifest
+        manifest = get_model(db, site.model).spec.exchanged
     with transfer.receive(site.model, largest_upload(manifest)) as upload:
         file, shapes = TensorFile(upload.path, "Reply"), {s.name: s.shape for s in manifest}
         if strays := [name for name, shape in file.shapes.items() if shapes.get(name) != shape]:

@@ -21,7 +21,7 @@ router = pages.page_router()
 
 LISTS = ("clients", "ids", "classes")
 COMMON = ("model", "granularity", "method", "reason", "reference", "ground", "received_on")
-SCOPES = tuple(sorted(set[str]().union(*SCOPE_FIELDS.values())))
+SCOPES = tuple(sorted(set[str]().union(*(forms[0] for forms in SCOPE_FIELDS.values()))))
 
 
 @router.get("/new")
@@ -70,7 +70,9 @@ def _page(
 
 def _body(form: dict[str, str]) -> UnlearnRequestIn:
     # The fields of the other granularities are hidden, and may still hold something.
-    scope = next((f for name, f in SCOPE_FIELDS.items() if name == form.get("granularity")), set())
+    scope = next(
+        (f[0] for name, f in SCOPE_FIELDS.items() if name == form.get("granularity")), set()
+    )
     if empty := sorted(scope - form.keys()):
         raise InvalidError("invalid-input", f"{wording.LABELS[empty[0]]}: this is needed.")
     given = {

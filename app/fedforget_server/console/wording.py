@@ -57,6 +57,7 @@ METHODS = {
     "conda": "ConDa",
     "fedcare": "FedCARE",
     "retrain": "Full retraining",
+    "pipeline": "Retraining in your own pipeline",
     "external": "A checkpoint made elsewhere",
 }
 # Where a refusal speaks to a program or a command line.

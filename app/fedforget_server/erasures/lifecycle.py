@@ -17,7 +17,7 @@ from fedforget_server.core.database import new_id, now
 from fedforget_server.core.signals import announce
 from fedforget_server.core.storage.blobs import discard
 from fedforget_server.erasures.lookup import get_request, record_event
-from fedforget_server.erasures.tables.jobs import LEASED, OPEN, Artifact, Job
+from fedforget_server.erasures.tables.jobs import LEASED, OPEN, PARKED, Artifact, Job
 from fedforget_server.erasures.tables.requests import UnlearnRequest
 from fedforget_server.sites import orders
 
@@ -37,6 +37,7 @@ class LeaseLostError(FedforgetError):
 class Lease:
     job_id: str
     fence: int
+    is_a_check: bool = False
 
     def job(self, db: Session) -> Job:
         """The job, if this is still its lease. Every write that a worker makes starts here."""
@@ -46,8 +47,8 @@ class Lease:
         return job
 
     def is_fulfilled(self, db: Session) -> bool:
-        done = select(Job.id).filter_by(id=self.job_id, fence=self.fence, state="succeeded")
-        return db.scalar(done) is not None
+        job = db.scalar(select(Job).filter_by(id=self.job_id, fence=self.fence))
+        return job is not None and (job.state == "succeeded" or job.is_parked)
 
 
 def enqueue(db: Session, request: UnlearnRequest, *, has_sites: bool) -> None:
@@ -59,6 +60,10 @@ def enqueue(db: Session, request: UnlearnRequest, *, has_sites: bool) -> None:
     )
     db.flush()
     db.expire(request, ["job"])
+
+
+def drill_topic(model_name: str) -> str:
+    return f"{model_name}/"
 
 
 def wake(backend: Backend, model_name: str) -> None:
@@ -77,14 +82,24 @@ def send(backend: Backend, task: str, model_name: str, queue: str) -> None:
 
 
 def has_open_job(db: Session, model_name: str) -> bool:
-    jobs = select(Job.id).filter_by(model_name=model_name).where(Job.state.in_(OPEN))
-    return db.scalar(jobs.limit(1)) is not None
+    """Whether sites may be asked to work. They are not while the pipeline retrains."""
+    job = _first_open(db, model_name)
+    return job is not None and not job.is_parked
+
+
+def request_waiting_for_a_run(db: Session, model_name: str) -> str | None:
+    job = _first_open(db, model_name)
+    return job.request_id if job and job.is_parked else None
+
+
+def _first_open(db: Session, model_name: str) -> Job | None:
+    """One job runs for a model at a time, in the order that they were queued."""
+    open_jobs = select(Job).filter_by(model_name=model_name).where(Job.state.in_(OPEN))
+    return db.scalars(open_jobs.order_by(Job.position).limit(1)).first()
 
 
 def next_in_line(db: Session, model_name: str) -> Job | None:
-    """One job runs for a model at a time, in the order that they were queued."""
-    open_jobs = select(Job).filter_by(model_name=model_name).where(Job.state.in_(OPEN))
-    job = db.scalars(open_jobs.order_by(Job.position).limit(1)).first()
+    job = _first_open(db, model_name)
     return job if job and job.state == "queued" and job.deadline <= now() else None
 
 
@@ -96,14 +111,21 @@ def claim(backend: Backend, model_name: str, queues: Collection[str] = QUEUES) -
         job.state, job.fence, job.tries = "running", job.fence + 1, job.tries + 1
         job.started_at = job.started_at or now()
         job.deadline = now() + timedelta(seconds=backend.settings.lease_seconds)
-        request = get_request(db, job.request_id)
-        record_event(db, log.SERVICE, "job.started", request, job=job.id, attempt=job.tries)
-        return Lease(job.id, job.fence)
+        _record(db, job, "job.started", attempt=job.tries)
+        return Lease(job.id, job.fence, is_a_check=job.request_id is None)
+
+
+def _record(db: Session, job: Job, action: str, **details: int) -> None:
+    if job.request_id:
+        record_event(
+            db, log.SERVICE, action, get_request(db, job.request_id), job=job.id, **details
+        )
 
 
 def renew(backend: Backend, lease: Lease) -> None:
     with backend.write() as db:
-        lease.job(db).deadline = now() + timedelta(seconds=backend.settings.lease_seconds)
+        if not (job := lease.job(db)).is_parked:
+            job.deadline = now() + timedelta(seconds=backend.settings.lease_seconds)
 
 
 def record_failure(
@@ -118,6 +140,17 @@ def record_failure(
 def hand_back(db: Session, job: Job) -> None:
     """For a worker that is shutting down. It does not count as a try."""
     job.tries -= 1
+    _requeue(db, job, 0)
+
+
+def park(db: Session, job: Job) -> None:
+    """The worker is done with it for now. It keeps its place at the front of its model's line."""
+    job.state, job.stage, job.waiting_for, job.tries = "waiting", PARKED, [], 0
+    announce(db, job.request_id or "")
+
+
+def resume(db: Session, job: Job) -> None:
+    job.stage = None
     _requeue(db, job, 0)
 
 
@@ -137,13 +170,13 @@ def _requeue(db: Session, job: Job, seconds: float) -> None:
 def fail(db: Session, job: Job, error: str) -> None:
     job.error = error
     finish(db, job, "failed")
-    record_event(db, log.SERVICE, "job.failed", get_request(db, job.request_id), job=job.id)
+    _record(db, job, "job.failed")
 
 
 def finish(db: Session, job: Job, state: State) -> None:
     """What sites sent, and every point to resume from, goes with the job."""
     job.state, job.stage, job.waiting_for, job.finished_at = state, None, [], now()
-    announce(db, job.request_id)
+    announce(db, job.request_id or drill_topic(job.model_name))
     orders.withdraw_work(db, job.id)
     for artifact in db.scalars(select(Artifact).filter_by(job_id=job.id)):
         discard(artifact.blob)

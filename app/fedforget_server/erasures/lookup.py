@@ -6,7 +6,8 @@ from typing import Any
 from sqlalchemy import Select, bindparam, select
 from sqlalchemy.orm import Session, selectinload
 
-from fedforget.protocol.api.requests import Progress, UnlearnRequestOut
+from fedforget.protocol.api.requests import Match, Progress, UnlearnRequestOut
+from fedforget.protocol.marks import subject_mark
 from fedforget.protocol.scope import hash_record_id
 from fedforget.protocol.spec import listed
 from fedforget_server import log
@@ -96,6 +97,17 @@ def _may_see_ids(db: Session, caller: Caller, request: UnlearnRequest) -> bool:
     return caller.role in OPERATORS.roles or db.scalar(filer) == caller.id
 
 
+def _client_of(request: UnlearnRequest) -> str | None:
+    if request.granularity != "instance" or request.is_for_every_site:
+        return None
+    return request.exclusions[0].client if request.subject_count else request.clients[0]
+
+
+def _matches(request: UnlearnRequest) -> list[Match]:
+    found = (Match(client=row.client or "", records=row.matched) for row in request.exclusions)
+    return [match for match in found if match.client in request.clients]
+
+
 def _present(
     backend: Backend,
     db: Session,
@@ -110,16 +122,23 @@ def _present(
         **Progress.model_validate(request.job).model_dump(),
         "model": request.model_name,
         "clients": request.clients if request.granularity == "client" else None,
-        "client": request.clients[0] if request.granularity == "instance" else None,
-        "id_count": request.record_count or None,
+        "client": _client_of(request),
+        "id_count": None if request.subject_count else request.record_count or None,
+        "subject_count": request.subject_count or None,
+        "matches": _matches(request) if request.subject_count else None,
         "classes": [class_names[index] for index in request.classes] or None,
         "reason": reasons.get(request.reason_key),
         "extension_reason": reasons.get(request.extension_key),
     }
     if request.job.unmatched and request.scope_note and _may_see_ids(db, caller, request):
         key, unmatched = get_model(db, request.model_name).id_key, set(request.job.unmatched)
-        given = notes.read(backend, request.scope_note)["ids"]
-        ids = [record_id for record_id in given if hash_record_id(key, record_id) in unmatched]
+        words = notes.read(backend, request.scope_note)
+        name_of = subject_mark if request.subject_count else hash_record_id
+        ids = [
+            each
+            for each in words.get("ids") or words["subjects"]
+            if name_of(key, each) in unmatched
+        ]
         shown["error"] = f"{request.job.error} They are {listed(ids, 100)}."
     if request.cancelled:
         shown["state"] = "cancelled"

@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 from fedforget.protocol.parameters import Method, sites_needed
 from fedforget.protocol.provenance import exposure
 from fedforget.protocol.scope import Scope
-from fedforget_server.erasures import lookup
+from fedforget_server.erasures import lookup, people
 from fedforget_server.erasures.promotion import jobs_behind, obstacle
 from fedforget_server.erasures.reports import signing
 from fedforget_server.erasures.tables.requests import UnlearnRequest
@@ -59,7 +59,7 @@ class Plan:
     @property
     def is_done_already(self) -> bool:
         """Whether an earlier request's result has dealt with all of this data."""
-        return not self.forget - self.erased
+        return bool(self.forget) and not self.forget - self.erased
 
 
 def _members(known: dict[str, Client], rounds: list[Round]) -> set[str]:
@@ -75,14 +75,21 @@ def plan(
     method: Method,
     quorum: float,
     position: int | None = None,
+    head_id: str | None = None,
 ) -> Plan:
-    """For the request at `position`, or for one that is yet to be accepted."""
-    lineage, head = Lineage(db, model), get_head(db, model)
+    """For the request at `position`, or for one that is yet to be accepted.
+
+    `head_id` is the head as it was when a pipeline's run began.
+    """
+    lineage = Lineage(db, model)
+    head = get_checkpoint(db, head_id) if head_id else get_head(db, model)
     known, rounds = clients.of_model(db, model.name), history.live_rounds(db, model.name)
+    rounds = [past for past in rounds if not head_id or past.position <= head.last_round]
     hosted, remote = datasets.by_name(db, model.name, "client"), remote_clients(db, model.name)
     exclude = scope | lineage.scope(row.id for row in lineage.in_force)
     # Ids that no site has matched may be mistyped, so no other request's verdict speaks for them.
     unchecked = {row.request_id for row in lineage.in_force if row.unbound}
+    unchecked |= people.requests_with_strangers(lineage.in_force)
     earlier = [
         request
         for request in lookup.unpromoted(db, model.name)

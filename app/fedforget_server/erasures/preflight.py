@@ -3,6 +3,7 @@
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from fedforget.protocol.api.models import PrivacySign
 from fedforget.protocol.api.requests import MethodOption, Preflight
 from fedforget.protocol.parameters import (
     ASSUMED_ROUNDS,
@@ -14,6 +15,7 @@ from fedforget.protocol.parameters import (
     FedcareParameters,
     Method,
     Parameters,
+    PipelineParameters,
     RetrainParameters,
     sites_needed,
 )
@@ -22,6 +24,7 @@ from fedforget_server.core.problems import ConflictError
 from fedforget_server.erasures.planning import Plan
 from fedforget_server.erasures.tables.jobs import Job
 from fedforget_server.registry.checkpoints import file_of, get_checkpoint
+from fedforget_server.registry.tables.models import Model
 
 FEDCARE_ROUNDS = 1.0
 # Until one of the model's jobs has been timed: a small CNN's pace on two cores, by weight.
@@ -32,16 +35,32 @@ FIRST_METHODS: dict[Method, Parameters] = {
     "conda": CondaParameters(),
     "fedcare": FedcareParameters(),
     "retrain": RetrainParameters(),
+    "pipeline": PipelineParameters(),
+}
+PRIVACY_SIGNS: dict[PrivacySign, str] = {
+    "no-updates": "a round was recorded with no client's update",
+    "identical-updates": "all the clients of a round sent the same update",
+    "secure-aggregation": "Flower's secure aggregation was in use",
+    "differential-privacy": "Flower's differential privacy was in use",
 }
 
 
 def missing_for(plan: Plan, parameters: Parameters) -> list[str]:
+    has_sites_train = isinstance(
+        parameters, AutoParameters | FedcareParameters | RetrainParameters
+    ) or (isinstance(parameters, CondaParameters) and parameters.recovery_rounds)
+    if has_sites_train and (why := why_sites_may_not_train(plan.model)):
+        return [why]
     match parameters:
         case CondaParameters():
             recovery = _no_quorum(plan, parameters) if parameters.recovery_rounds else []
             return _no_history(plan) + recovery
         case FedcareParameters():
-            return _no_data_or_quorum(plan, parameters)
+            return _no_classes(plan) or _no_data_or_quorum(plan, parameters) + _shielded(
+                plan, parameters
+            )
+        case PipelineParameters():
+            return _no_schedule(plan, parameters.rounds)
         case RetrainParameters():
             return _no_retraining(plan, parameters)
         case AutoParameters():
@@ -51,6 +70,39 @@ def missing_for(plan: Plan, parameters: Parameters) -> list[str]:
             return conda + exact if conda and exact else []
         case ExternalParameters():
             return []
+
+
+def why_sites_may_not_train(model: Model) -> str | None:
+    if model.privacy:
+        return (
+            "the model is declared private, so no site may be asked for an update of its own. "
+            'Use method "pipeline"'
+        )
+    if model.privacy is None and model.privacy_sign:
+        return (
+            f"{PRIVACY_SIGNS[model.privacy_sign]}, so training may be private, and retraining here "
+            f"would not be. Either declare it (`fedforget declare {model.name} --privacy "
+            "secure-aggregation`, or `differential-privacy`), and retrain in your own pipeline; or "
+            "declare that there is none (`--privacy none`)"
+        )
+    return None
+
+
+def _no_classes(plan: Plan) -> list[str]:
+    if plan.model.spec.has_classes:
+        return []
+    task = plan.model.spec.task
+    return [f"FedCARE ascends on each record's class, and in task {task} a record has no one class"]
+
+
+def _shielded(plan: Plan, parameters: Parameters) -> list[str]:
+    leavers = sorted(plan.forget.clients & plan.remote - plan.hosted.keys())
+    if not leavers or parameters.send_to_leaver:
+        return []
+    return [
+        f"remote client {listed(leavers)} is leaving, and is sent no new weights unless the "
+        'parameter "send_to_leaver" allows it'
+    ]
 
 
 def _no_retraining(plan: Plan, parameters: AutoParameters | RetrainParameters) -> list[str]:
@@ -103,7 +155,7 @@ def check(db: Session, plan: Plan, method: Method, parameters: Parameters) -> No
 
 def preflight(db: Session, plan: Plan, method: Method, parameters: Parameters) -> Preflight:
     """Every method with its defaults, and the one that was asked for with its parameters."""
-    audit_missing = _no_data_or_quorum(plan, parameters)
+    audit_missing = _no_data_or_quorum(plan, parameters) + _shielded(plan, parameters)
     if plan.holdout is None:
         audit_missing.append("there is no hold-out")
     options = []
@@ -111,13 +163,14 @@ def preflight(db: Session, plan: Plan, method: Method, parameters: Parameters) -
         missing = missing_for(plan, given)
         rounds = None if missing else _rounds_of_compute(plan, given)
         audit = 0 if audit_missing else AUDIT_ROUNDS
+        is_timed = rounds is not None and name != "pipeline"  # whose pace is the operator's
         options.append(
             MethodOption(
                 method=name,
                 available=not missing,
                 missing=missing,
                 rounds_of_compute=rounds,
-                seconds=None if rounds is None else _seconds(db, plan, rounds + audit),
+                seconds=_seconds(db, plan, (rounds or 0) + audit) if is_timed else None,
             )
         )
     return Preflight(methods=options, audit_missing=audit_missing)
@@ -125,7 +178,7 @@ def preflight(db: Session, plan: Plan, method: Method, parameters: Parameters) -
 
 def _rounds_of_compute(plan: Plan, parameters: Parameters) -> float:
     match parameters:
-        case RetrainParameters():
+        case RetrainParameters() | PipelineParameters():
             return parameters.rounds or len(plan.rounds)
         case AutoParameters() if not _no_quorum(plan, parameters):
             return AUTO_USUAL_SHARE * (parameters.rounds or len(plan.rounds) or ASSUMED_ROUNDS)

@@ -10,7 +10,7 @@ from fedforget_server.core.backend import Backend
 from fedforget_server.core.database import now
 from fedforget_server.core.problems import ConflictError
 from fedforget_server.core.storage.blobs import Blob, Workspace
-from fedforget_server.erasures import lifecycle, lookup, relearning
+from fedforget_server.erasures import lifecycle, lookup, people, relearning
 from fedforget_server.erasures.lookup import get_request, record_event, result_id
 from fedforget_server.erasures.reports import signing
 from fedforget_server.erasures.tables.jobs import OPEN, Job
@@ -150,6 +150,13 @@ def switch(
     lineage = Lineage(db, model)
     if refusal := obstacle(db, lineage, result, head):
         raise refusal
+    if silent := people.unanswered(request.exclusions, lineage.in_force):
+        raise ConflictError(
+            "sites-unanswered",
+            f"Site {listed(silent)} has not said whether it has the person's records, so the case "
+            "stays open. Start it with `subjects`, then retry. To go ahead at the other sites, "
+            "file a request for each with `client`.",
+        )
     later = [r for r in history.live_rounds(db, model.name) if r.position > result.last_round]
     if later and not body.set_aside_rounds:
         raise ConflictError(

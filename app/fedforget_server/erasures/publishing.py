@@ -14,12 +14,13 @@ from fedforget_server import log
 from fedforget_server.core.backend import Backend
 from fedforget_server.core.problems import ConflictError
 from fedforget_server.core.storage.blobs import Blob
+from fedforget_server.core.storage.joined import Joined
 from fedforget_server.erasures import lifecycle, promotion
 from fedforget_server.erasures.lookup import get_request, record_event
 from fedforget_server.erasures.planning import Plan
 from fedforget_server.erasures.reports import signing
 from fedforget_server.erasures.tables.requests import UnlearnRequest
-from fedforget_server.registry import checkpoints, history, models
+from fedforget_server.registry import checkpoints, frozen, history, models
 from fedforget_server.registry.base_check import WayBack
 from fedforget_server.registry.provenance import Lineage, Step
 from fedforget_server.registry.tables.checkpoints import Checkpoint
@@ -43,15 +44,15 @@ def publish(
     step: Step,
     way_back: WayBack | None,
 ) -> None:
-    findings = result.findings
+    findings, whole = result.findings, frozen.whole(backend.store, plan.model, result.blob)
     with backend.write() as db:
         job = lease.job(db)
-        request, model = get_request(db, job.request_id), models.get_model(db, job.model_name)
+        request, model = get_request(db, job.request_id or ""), models.get_model(db, job.model_name)
         if any(a.name == CLEAN_START.name and a.status == "in-doubt" for a in findings.assumptions):
             # Or a purge would spare those weights, and the next job would start from them.
             models.declare(db, model, DeclarationsIn(clean_start=False), log.SERVICE)
         job.audited = [*plan.also_forgets, request.id]
-        checkpoint = _add_checkpoint(db, plan, result, step, job.audited)
+        checkpoint = _add_checkpoint(db, plan, result, whole, step, job.audited)
         lineage = Lineage(db, model)
         rests_on_exactness = findings.exact and findings.verdict == "passed"
         if rests_on_exactness and lineage.exposure(checkpoint.id, plan.forget) != "never":
@@ -81,7 +82,7 @@ def publish(
 
 
 def _add_checkpoint(
-    db: Session, plan: Plan, result: Result, step: Step, audited: list[str]
+    db: Session, plan: Plan, result: Result, whole: Joined, step: Step, audited: list[str]
 ) -> Checkpoint:
     original = plan.original
     # Retrained weights owe nothing to the recorded updates, so their history starts empty.
@@ -92,6 +93,7 @@ def _add_checkpoint(
         db,
         "unlearned",
         result.blob,
+        whole,
         step,
         parent_id=original.id,
         forgets=list(dict.fromkeys([*original.forgets, *audited])),

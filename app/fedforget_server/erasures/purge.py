@@ -85,7 +85,7 @@ def _check_allowed(db: Session, request: UnlearnRequest) -> None:
     running = select(Job).filter_by(model_name=request.model_name).where(Job.state.in_(LEASED))
     if job := db.scalar(running):
         raise ConflictError(
-            "job-running", f"Request {job.request_id} is using the model. Purge when it has ended."
+            "job-running", f"{job.label} is using the model. Purge when it has ended."
         )
 
 
@@ -149,11 +149,13 @@ def _rewrite_datasets(
     scope = request.scope
     marks = (mark for own in scope.records.values() for mark in own if mark.startswith(FINGERPRINT))
     copies = {*inventory.copies, *marks}
+    if request.is_for_every_site:  # otherwise the same number may be another person's
+        copies.update(name for row in request.exclusions for name in row.records or ())
     has_unseen_sets = any(dataset.role != "client" for dataset in inventory.datasets)
     for dataset in inventory.datasets:
         is_hosted = dataset.role == "client"
         with space.open(dataset.blob) as path:
-            file = RecordsFile(path)
+            file = RecordsFile(path, model.spec)
             index = file.index(model.id_key)
             selection = scope.at(dataset.name) if is_hosted else Selection(marks=frozenset(copies))
             goes = file.selected(selection, index)

@@ -15,6 +15,8 @@ from fedforget_server.erasures.tables.requests import UnlearnRequest
 from fedforget_server.log import keys
 from fedforget_server.log.tables import Event
 from fedforget_server.registry.checkpoints import get_checkpoint
+from fedforget_server.registry.models import get_model
+from fedforget_server.registry.tables.models import Model
 
 ALWAYS_REMAINS = {
     "the audit log and signed reports": (
@@ -23,14 +25,14 @@ ALWAYS_REMAINS = {
     "client names, counts of rounds and examples, and each request's reference": (
         "Needed to keep the data out, to retrain, and to find the case."
     ),
-    "keyed hashes of record ids, and keyed fingerprints of those records' values": (
+    "keyed hashes of ids and subjects, and keyed fingerprints of those records' values": (
         "Needed to keep the records out of later training, in whatever order a file has them. "
         "Whoever has the database can check a guess against them."
     ),
     "one keyed hash of the first records of each remote site's file": (
         "Needed to tell when a site serves another file."
     ),
-    "the signs of up to 256 weights' changes, and two means, for the last eight promotions": (
+    "the signs of up to 256 weights' changes, and up to 128 sums, for the last eight promotions": (
         "Needed to refuse a round that was trained from the old weights."
     ),
     "other clients' records, deltas and sums": (
@@ -74,7 +76,11 @@ def describe(
         _items("running sums", sums),
         _items("generators and reference models", (a.blob for a in inventory.artifacts)),
         *records,
-        StoredItems(kind="record ids of the request", count=request.record_count, bytes=0),
+        StoredItems(
+            kind="record ids of the request",
+            count=request.subject_count or request.record_count,
+            bytes=0,
+        ),
         StoredItems(
             kind="ids and free text of other requests for the data", count=len(others), bytes=0
         ),
@@ -82,7 +88,7 @@ def describe(
     return Purge(
         dry_run=dry_run,
         destroyed=[items for items in destroyed if items.count],
-        remains=list(_remains(inventory)),
+        remains=list(_remains(inventory, get_model(db, request.model_name))),
         recipients=_recipients(db, inventory, request),
     )
 
@@ -92,7 +98,7 @@ def _items(kind: str, blobs: Iterable[Blob | None]) -> StoredItems:
     return StoredItems(kind=kind, count=len(sizes), bytes=sum(sizes.values()))
 
 
-def _remains(inventory: Inventory) -> Iterator[Remainder]:
+def _remains(inventory: Inventory, model: Model) -> Iterator[Remainder]:
     for exposure, (what, why) in ON_THE_HEADS_LINE.items():
         if ids := [c.id for c in inventory.head_line if inventory.exposures[c.id] == exposure]:
             yield Remainder(what=what, why=why, checkpoints=ids)
@@ -105,6 +111,15 @@ def _remains(inventory: Inventory) -> Iterator[Remainder]:
             "naming their clients, and on sites' acknowledgements."
         )
         yield Remainder(what="checkpoints that never saw the data", why=why)
+    if model.frozen:
+        why = (
+            "No round changed them, and every checkpoint needs them. Whether they hold the data "
+            "rests on the operator's declarations, which the report lists."
+        )
+        yield Remainder(what="frozen tensors, and personal ones as they were registered", why=why)
+    if model.spec.has_personal_tensors:
+        why = "They were trained beside weights with the data. Each site has to replace its own."
+        yield Remainder(what="personal tensors at the sites", why=why)
     yield from (Remainder(what=what, why=why) for what, why in ALWAYS_REMAINS.items())
 
 

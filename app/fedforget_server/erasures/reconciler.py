@@ -10,14 +10,15 @@ from sqlalchemy import select
 from fedforget_server.core.backend import Backend
 from fedforget_server.core.database import now
 from fedforget_server.erasures import lifecycle, relearning
-from fedforget_server.erasures.tables.jobs import LEASED, Job
+from fedforget_server.erasures.tables.jobs import LEASED, PARKED, Job
+from fedforget_server.sites import questions
 
 RESEND_AFTER = 5.0
 
 
 def reclaim(backend: Backend, *, every_lease: bool = False) -> None:
     """`every_lease` is for a process that knows that no other worker exists."""
-    lapsed = select(Job).where(Job.state.in_(LEASED))
+    lapsed = select(Job).where(Job.state.in_(LEASED), Job.stage.is_distinct_from(PARKED))
     if not every_lease:
         lapsed = lapsed.where(Job.deadline < now())
     with backend.read() as db:
@@ -50,5 +51,6 @@ class Reconciler:
             if time.monotonic() - last > RESEND_AFTER:
                 lifecycle.send(backend, *message)
                 self._sent_at[message] = time.monotonic()
+        questions.drop_abandoned(backend)
         backend.blobs.clear_abandoned_scratch()
         backend.blobs.sweep()

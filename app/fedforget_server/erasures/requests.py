@@ -1,5 +1,6 @@
 """Accepting, cancelling and retrying requests."""
 
+from dataclasses import fields
 from datetime import timedelta
 from typing import Any
 
@@ -12,29 +13,32 @@ from fedforget.protocol.api.requests import (
     Preflight,
     UnlearnRequestIn,
 )
-from fedforget.protocol.parameters import Parameters
+from fedforget.protocol.parameters import AutoParameters, Method, Parameters, PipelineParameters
 from fedforget_server.access.callers import Caller
 from fedforget_server.core.backend import Backend
 from fedforget_server.core.database import new_id, now
 from fedforget_server.core.idempotency import IdempotentCall
 from fedforget_server.core.problems import ConflictError, InvalidError
 from fedforget_server.core.storage.blobs import keep
-from fedforget_server.erasures import legal, lifecycle, planning, preflight, scopes
+from fedforget_server.erasures import legal, lifecycle, people, planning, preflight, scopes
 from fedforget_server.erasures.lookup import get_request, record_event
 from fedforget_server.erasures.tables.requests import UnlearnRequest
 from fedforget_server.log import notes
 from fedforget_server.registry import exclusions
 from fedforget_server.registry.models import get_model
 from fedforget_server.registry.tables.exclusions import Exclusion
+from fedforget_server.registry.tables.models import Model
 
 
 def parameters_of(request: UnlearnRequest) -> Parameters:
     return PARAMETER_ADAPTERS[request.method].validate_python(request.parameters)
 
 
-def plan_for(db: Session, request: UnlearnRequest) -> planning.Plan:
+def plan_for(db: Session, request: UnlearnRequest, head_id: str | None = None) -> planning.Plan:
     model, quorum = get_model(db, request.model_name), parameters_of(request).quorum
-    return planning.plan(db, model, request.scope, request.method, quorum, request.position)
+    return planning.plan(
+        db, model, request.scope, request.method, quorum, request.position, head_id
+    )
 
 
 def _named(
@@ -58,7 +62,24 @@ def preview(backend: Backend, body: UnlearnRequestIn, caller: Caller) -> Preflig
     assert body.parameters is not None
     _, named = _named(backend, body, caller)
     with backend.read() as db:
-        return preflight.preflight(db, _plan_anew(db, body, named), body.method, body.parameters)
+        plan = _plan_anew(db, body, named)
+        found = preflight.preflight(db, plan, *_as_served(plan.model, body.method, body.parameters))
+    if body.subjects:
+        found.matches = people.preview(backend, body.model, named)
+    return found
+
+
+def _as_served(model: Model, method: Method, parameters: Parameters) -> tuple[Method, Parameters]:
+    """For a private model, `auto` means the operator's pipeline."""
+    if not (model.privacy and isinstance(parameters, AutoParameters)):
+        return method, parameters
+    shared = {each.name: getattr(parameters, each.name) for each in fields(PipelineParameters)}
+    return "pipeline", PipelineParameters(**shared)
+
+
+def _serve_as(request: UnlearnRequest, method: Method, parameters: Parameters) -> None:
+    request.method = method
+    request.parameters = PARAMETER_ADAPTERS[method].dump_python(parameters, mode="json")
 
 
 def accept(backend: Backend, body: UnlearnRequestIn, caller: Caller, key: str | None) -> str:
@@ -77,8 +98,12 @@ def accept(backend: Backend, body: UnlearnRequestIn, caller: Caller, key: str | 
             if made := call.made_before(db):
                 return made
             plan = _plan_anew(db, body, named)
-            preflight.check(db, plan, body.method, body.parameters)
+            served = _as_served(plan.model, body.method, body.parameters)
+            preflight.check(db, plan, *served)
             request = _draft(body, named, scope_note.commitment)
+            _serve_as(request, *served)
+            if body.subjects:
+                people.note_matches(request)
             request.scope_note = keep(db, scope_note.blob)
             request.reason_note = keep(db, reason.blob) if reason else None
             db.add(request)
@@ -112,14 +137,15 @@ def _draft(body: UnlearnRequestIn, named: list[Exclusion], commitment: str) -> U
         exclusions=named,
         clients=names,
         record_count=len(records),
+        subject_count=len(records) if body.subjects else 0,
+        is_for_every_site=bool(body.subjects and not body.client),
         classes=classes,
         scope_digest=json_sha256([names, records, classes]),
         scope_commitment=commitment,
-        parameters=PARAMETER_ADAPTERS[body.method].dump_python(body.parameters, mode="json"),
         received_on=received_on,
         due_on=legal.due_date(received_on),
         **body.model_dump(
-            include={"granularity", "method", "reference", "ground"}
+            include={"granularity", "reference", "ground"}
             | {"hold_training", "promote_on_pass", "set_aside_rounds"}
         ),
     )
@@ -156,12 +182,13 @@ def retry(db: Session, request_id: str, caller: Caller, key: str | None, *, dry_
     _check_not_promoted(request, "run again")
     if request.job.state not in FINISHED:
         raise ConflictError("still-running", f"Request {request.id} is {request.job.state}.")
-    parameters = parameters_of(request)
     plan = plan_for(db, request)
+    served = _as_served(plan.model, request.method, parameters_of(request))
     scopes.check_something_remains(plan)
-    preflight.check(db, plan, request.method, parameters)
+    preflight.check(db, plan, *served)
     if dry_run:
         return
+    _serve_as(request, *served)
     for exclusion in request.exclusions if request.cancelled else ():
         exclusion.lifted, exclusion.since = None, now()
     request.cancelled = False

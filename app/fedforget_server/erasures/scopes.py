@@ -10,6 +10,7 @@ from fedforget.protocol.scope import hash_record_id
 from fedforget.protocol.spec import listed
 from fedforget_server.core.backend import Backend
 from fedforget_server.core.problems import InvalidError
+from fedforget_server.erasures import people
 from fedforget_server.erasures.planning import Plan
 from fedforget_server.registry import clients, datasets, exclusions
 from fedforget_server.registry.tables.exclusions import Exclusion
@@ -25,9 +26,22 @@ def in_words(db: Session, model: Model, body: UnlearnRequestIn) -> dict[str, Any
     if body.clients:
         clients.require(db, model.name, sorted(set(body.clients)))
         return {**words, "clients": sorted(set(body.clients))}
+    if body.subjects:
+        narrowed = (
+            {"client": clients.require(db, model.name, [body.client])[0].name}
+            if body.client
+            else {}
+        )
+        return {**words, **narrowed, "subjects": sorted(set(map(str, body.subjects)))}
     if body.client and body.ids:
         clients.require(db, model.name, [body.client])
         return {**words, "client": body.client, "ids": sorted(set(map(str, body.ids)))}
+    if not model.spec.has_classes:
+        raise InvalidError(
+            "no-classes",
+            f'Model "{model.name}" is for {model.spec.task}, where a record is not of one class. '
+            "Name the clients, people or records to forget.",
+        )
     indices = {_class_index(model, label) for label in body.classes or ()}
     return {**words, "classes": [model.classes[index] for index in sorted(indices)]}
 
@@ -35,6 +49,8 @@ def in_words(db: Session, model: Model, body: UnlearnRequestIn) -> dict[str, Any
 def exclusions_for(backend: Backend, model: Model, words: dict[str, Any]) -> list[Exclusion]:
     """Not yet stored. It may read a data set, so it runs outside the write lock."""
     new = partial(Exclusion, model_name=model.name, classes=[])
+    if "subjects" in words:
+        return people.exclusions_for(backend, model, words)
     if "ids" in words:
         return [new(client=words["client"], records=_records(backend, model, words))]
     if "classes" in words:
@@ -51,7 +67,7 @@ def _records(backend: Backend, model: Model, words: dict[str, Any]) -> dict[str,
         has_an_agent = client in remote_clients(db, model.name)
     if dataset is None:
         return {name: None if has_an_agent else known.get(name) for name in ids}
-    with datasets.opened(backend, dataset) as file:
+    with datasets.opened(backend, model, dataset) as file:
         found = known | file.index(model.id_key).bind(ids)
     if unknown := [record_id for name, record_id in ids.items() if name not in found]:
         raise InvalidError(
@@ -81,7 +97,10 @@ def check_something_remains(plan: Plan) -> None:
             f'This would forget every client of "{plan.model.name}", and leave nothing to keep. '
             "Stop using the model instead.",
         )
-    if len(plan.model.classes) - len(plan.exclude.classes) < FEWEST_CLASSES:
+    if (
+        plan.exclude.classes
+        and len(plan.model.classes) - len(plan.exclude.classes) < FEWEST_CLASSES
+    ):
         raise InvalidError(
             "nothing-left",
             f'This would leave "{plan.model.name}" fewer than two classes to tell apart.',

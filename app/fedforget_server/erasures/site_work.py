@@ -36,7 +36,7 @@ class SiteOrders:
             )
             db.add(work)
             announce(db, orders.work_topic(job.model_name, client))
-            if inputs and client not in self._engaged:
+            if inputs and job.request_id and client not in self._engaged:
                 self._engaged.add(client)
                 log.record(
                     db,
@@ -51,7 +51,7 @@ class SiteOrders:
 
     def wait(self, sent: SiteWork) -> SiteWork:
         """Until it is answered, or its agent has been silent past the deadline."""
-        unanswered = select(SiteWork.client).filter_by(job_id=sent.job_id, answered=False)
+        unanswered = select(SiteWork.client).filter_by(job_id=self._lease.job_id, answered=False)
         answered, client, sent_at = threading.Event(), sent.client, sent.created_at
         with self._backend.signals.listening(sent.id, answered.set):
             while True:

@@ -4,7 +4,13 @@ from dataclasses import dataclass
 
 from sqlalchemy.orm import Session
 
-from fedforget.protocol.assumptions import CLEAN_START, RECORDED_ROUNDS, REMOTE_SITES, data_free
+from fedforget.protocol.assumptions import (
+    CLEAN_START,
+    PIPELINE,
+    RECORDED_ROUNDS,
+    REMOTE_SITES,
+    data_free,
+)
 from fedforget.protocol.findings import Assumption
 from fedforget.protocol.provenance import Provenance
 from fedforget_server.erasures import lookup
@@ -24,14 +30,20 @@ class StartingPoint:
     assumptions: list[Assumption]
 
 
+def at(db: Session, plan: Plan, checkpoint_id: str) -> StartingPoint:
+    strict = Lineage(db, plan.model, trust_acknowledgements=False)
+    return _starting_at(strict, get_checkpoint(db, checkpoint_id), is_finished=False)
+
+
+def _starting_at(strict: Lineage, checkpoint: Checkpoint, *, is_finished: bool) -> StartingPoint:
+    assumptions = _assumptions(strict, checkpoint.id)
+    return StartingPoint(checkpoint, strict.of(checkpoint.id), is_finished, assumptions)
+
+
 def find(db: Session, plan: Plan, request: UnlearnRequest) -> StartingPoint | None:
     """None if retraining has to begin from fresh weights."""
     lineage = Lineage(db, plan.model)
     strict = Lineage(db, plan.model, trust_acknowledgements=False)
-
-    def starting_at(checkpoint: Checkpoint, *, is_finished: bool) -> StartingPoint:
-        assumptions = _assumptions(lineage, checkpoint.id)
-        return StartingPoint(checkpoint, strict.of(checkpoint.id), is_finished, assumptions)
 
     def is_clean(checkpoint_id: str) -> bool:
         return (
@@ -45,15 +57,15 @@ def find(db: Session, plan: Plan, request: UnlearnRequest) -> StartingPoint | No
     original = plan.original
     has_been_trained = original.kind != "registered"
     if has_been_trained and strict.exposure(original.id, plan.forget) == "never":
-        return starting_at(original, is_finished=True)
-    if request.method not in {"auto", "retrain"}:
+        return _starting_at(strict, original, is_finished=True)
+    if request.method not in {"auto", "retrain", "pipeline"}:
         return None
     for result in _like_results(db, lineage, plan, request):
         if is_clean(result.id):
-            return starting_at(result, is_finished=True)
+            return _starting_at(strict, result, is_finished=True)
     for checkpoint_id in filter(is_clean, lineage.line(original.id)):
         if not (checkpoint := get_checkpoint(db, checkpoint_id)).purged:
-            return starting_at(checkpoint, is_finished=False)
+            return _starting_at(strict, checkpoint, is_finished=False)
     return None
 
 
@@ -86,7 +98,9 @@ def _assumptions(lineage: Lineage, checkpoint_id: str) -> list[Assumption]:
     if "round" in kinds.values():
         assumptions.append(RECORDED_ROUNDS)
     jobs = [step for each, step in steps.items() if kinds[each] == "unlearned"]
-    if any(set(step.clients) - step.data.keys() for step in jobs):
+    if any(step.by_pipeline for step in jobs):
+        assumptions.append(PIPELINE)
+    if any(set(step.clients) - step.data.keys() for step in jobs if not step.by_pipeline):
         assumptions.append(REMOTE_SITES)
     if kept := sorted({name for step in jobs for name in step.kept}):
         assumptions.append(data_free(kept))

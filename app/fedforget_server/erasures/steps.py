@@ -32,7 +32,9 @@ def out_of_sight(
     for row in (row for row in in_force if row.client and not row.promoted_checkpoint_id):
         missing = set(unknown.get(row.client or "", ())) - promoted.at(row.client or "").marks
         for marks in (row.records or {}).values():
-            if marks is None or (rests_on_values_alone(marks) and missing.issuperset(marks)):
+            if marks is None or (
+                marks and rests_on_values_alone(marks) and missing.issuperset(marks)
+            ):
                 lost.add(row.id)
     return lost
 

@@ -5,16 +5,25 @@ from dataclasses import dataclass
 
 from sqlalchemy.orm import Session
 
-from fedforget.protocol.api.models import RoundIn
+from fedforget.protocol.api.models import PrivacySign, RoundIn
 from fedforget.protocol.spec import listed
 from fedforget_server import log
 from fedforget_server.core.backend import Backend
 from fedforget_server.core.problems import ConflictError, InvalidError
 from fedforget_server.core.storage import tensor_files
 from fedforget_server.core.storage.blobs import Blob, Workspace, keep
+from fedforget_server.core.storage.joined import Joined
 from fedforget_server.core.storage.tensor_files import Arrays, TensorFile, pieces
 from fedforget_server.core.storage.weights import WeightsFile, write_as_registered
-from fedforget_server.registry import checkpoints, clients, history, provenance, staging, sums
+from fedforget_server.registry import (
+    checkpoints,
+    clients,
+    frozen,
+    history,
+    provenance,
+    staging,
+    sums,
+)
 from fedforget_server.registry.models import get_model
 from fedforget_server.registry.staging import Slot
 from fedforget_server.registry.tables.checkpoints import Checkpoint
@@ -52,6 +61,7 @@ def commit(backend: Backend, slot: Slot, body: RoundIn, actor: str) -> Round:
     with backend.blobs.workspace(slot.model.name) as space:
         try:
             folded = _fold(space, slot, ingredients)
+            whole = frozen.whole(backend.store, slot.model, folded.result)
         except Exception:
             # A twin of this call may have committed first, and swept the files from under us.
             with backend.read() as db:
@@ -66,7 +76,7 @@ def commit(backend: Backend, slot: Slot, body: RoundIn, actor: str) -> Round:
                 raise ConflictError(
                     "round-changed", "The round's files changed during its commit. Commit it again."
                 )
-            committed = _publish(db, slot, body, current, folded, actor)
+            committed = _publish(db, slot, body, current, folded, whole, actor)
     backend.blobs.sweep()
     return committed
 
@@ -76,9 +86,26 @@ def _taking_part(updates: dict[str, Update], body: RoundIn) -> dict[str, Update]
     return {name: row for name, row in updates.items() if name in named and row.examples > 0}
 
 
+def _examples(updates: dict[str, Update], body: RoundIn) -> dict[str, float]:
+    """Of each client that took part."""
+    said = {name: count for name, count in sorted((body.examples or {}).items()) if count > 0}
+    return {name: update.examples for name, update in updates.items()} or said
+
+
+def _privacy_sign(updates: dict[str, Update]) -> PrivacySign | None:
+    """Under secure aggregation there is no client's own update, or each is the same sum."""
+    if not updates:
+        return "no-updates"
+    are_identical = len(updates) > 1 and len({update.sha256 for update in updates.values()}) == 1
+    return "identical-updates" if are_identical else None
+
+
 def _repeated(db: Session, slot: Slot, body: RoundIn) -> Round | None:
     known = slot.committed(db)
-    if known and (known.clients, known.lr) != (list(_taking_part(slot.updates(db), body)), body.lr):
+    if known and (known.clients, known.lr) != (
+        list(_examples(_taking_part(slot.updates(db), body), body)),
+        body.lr,
+    ):
         raise slot.differs()
     return known
 
@@ -94,7 +121,11 @@ def _gather(db: Session, slot: Slot, body: RoundIn) -> Ingredients:
         raise InvalidError(
             "empty-round", f"Round {slot.number} has no update with any examples, and no result."
         )
-    base = slot.check_open(db, list(updates))
+    if updates and body.examples:
+        raise InvalidError(
+            "updates-and-examples", "`examples` is only for a round with no updates."
+        )
+    base = slot.check_open(db, list(_examples(updates, body)))
     rows = [*updates.values(), *([result] if result else [])]
     if stale := [row.client or "the result" for row in rows if row.base_id != base.id]:
         raise ConflictError(
@@ -138,28 +169,37 @@ def _opened(files: ExitStack, space: Workspace, blob: Blob) -> TensorFile:
 
 
 def _publish(
-    db: Session, slot: Slot, body: RoundIn, ingredients: Ingredients, folded: Folded, actor: str
+    db: Session,
+    slot: Slot,
+    body: RoundIn,
+    ingredients: Ingredients,
+    folded: Folded,
+    whole: Joined,
+    actor: str,
 ) -> Round:
     model, base, updates = get_model(db, slot.model.name), ingredients.base, ingredients.updates
+    examples = _examples(updates, body)
+    model.privacy_sign = model.privacy_sign or body.privacy_sign or _privacy_sign(updates)
     result = checkpoints.add(
         db,
         "round",
         folded.result,
-        provenance.of_a_round(db, base, list(updates)),
+        whole,
+        provenance.of_a_round(db, base, list(examples)),
         parent_id=base.id,
         forgets=base.forgets,
         stretch_id=_advance_sums(db, base, folded),
     )
     committed = Round(
-        **slot.key, base_id=base.id, result_id=result.id, clients=list(updates), lr=body.lr
+        **slot.key, base_id=base.id, result_id=result.id, clients=list(examples), lr=body.lr
     )
     db.add(committed)
     db.flush()
     result.last_round, model.head_checkpoint_id = committed.position, result.id
 
-    members = clients.require(db, model.name, list(updates))
+    members = clients.require(db, model.name, list(examples))
     for member in members:
-        member.rounds, member.examples = member.rounds + 1, updates[member.name].examples
+        member.rounds, member.examples = member.rounds + 1, examples[member.name]
         member.trained_first_rows = member.first_rows
     for name, update in slot.updates(db).items():
         update.committed = name in updates or name == RESULT

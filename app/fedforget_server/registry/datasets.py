@@ -29,9 +29,9 @@ def by_name(db: Session, model_name: str, role: DatasetRole) -> dict[str, Datase
 
 
 @contextlib.contextmanager
-def opened(backend: Backend, dataset: Dataset) -> Iterator[RecordsFile]:
+def opened(backend: Backend, model: Model, dataset: Dataset) -> Iterator[RecordsFile]:
     with backend.blobs.workspace(dataset.model_name) as space, space.open(dataset.blob) as path:
-        yield RecordsFile(path)
+        yield RecordsFile(path, model.spec)
 
 
 def store(
@@ -39,8 +39,10 @@ def store(
 ) -> Dataset:
     """Replaces what was there."""
     head_id(model)  # until then, the model's shapes can still change
-    file = RecordsFile(upload.path, f'Data set of {role} "{name}"' if name else "Hold-out")
-    file.check(model.spec)
+    file = RecordsFile(
+        upload.path, model.spec, f'Data set of {role} "{name}"' if name else "Hold-out"
+    )
+    file.check()
     if role == "client":
         bind_exclusions(backend, model)  # to the rows that they meant, while those are still there
     with backend.read() as db:
@@ -83,8 +85,8 @@ def bind_exclusions(backend: Backend, model: Model) -> None:
         in_force = exclusions.in_force(db, model.name)
     for exclusion in in_force:
         if exclusion.unbound and not exclusion.purge and exclusion.client in hosted:
-            with opened(backend, hosted[exclusion.client]) as file:
-                found = file.index(model.id_key).bind(exclusion.unbound)
+            with opened(backend, model, hosted[exclusion.client]) as file:
+                found = file.index(model.id_key).binding(exclusion.unbound)
             with backend.write() as db:
                 exclusions.bind(db.get_one(Exclusion, exclusion.id), found)
 
@@ -110,7 +112,7 @@ def _refuse_unrecognisable_rows(
     records = [marks for row in in_force for marks in (row.records or {}).values() if marks]
     if not index.has_row_numbers or all(map(index.rows, records)):
         return
-    with opened(backend, earlier) as file:
+    with opened(backend, model, earlier) as file:
         before = set(file.index(model.id_key).fingerprints)
     if before.isdisjoint(index.fingerprints):
         raise ConflictError(

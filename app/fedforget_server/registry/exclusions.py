@@ -7,6 +7,7 @@ from sqlalchemy.orm import Session
 
 from fedforget.evidence.digests import json_sha256
 from fedforget.protocol.marks import Bound
+from fedforget.protocol.orders import Binding
 from fedforget.protocol.scope import Scope, Selection
 from fedforget.protocol.spec import listed
 from fedforget_server import log
@@ -74,9 +75,16 @@ def check_no_purge_is_unfinished(db: Session, model_name: str) -> None:
         )
 
 
-def bind(exclusion: Exclusion, found: Bound) -> None:
-    if exclusion.records and found.keys() & set(exclusion.unbound):
-        exclusion.records = {n: marks or found.get(n) for n, marks in exclusion.records.items()}
+def bind(exclusion: Exclusion, found: Binding, known: Bound | None = None) -> None:
+    """`known` are the marks of records that the site may have deleted since an earlier request."""
+    if not exclusion.records or not exclusion.unbound:
+        return
+    marks = (known or {}) | found.marks
+    if not exclusion.names_people:
+        exclusion.records = {n: own or marks.get(n) for n, own in exclusion.records.items()}
+    elif found.has_subjects:
+        exclusion.records = {name: marks.get(name, []) for name in exclusion.records}
+        exclusion.matched = sum(found.counts.values())
 
 
 def marks_known(exclusions: Iterable[Exclusion], client: str) -> Bound:
@@ -86,7 +94,7 @@ def marks_known(exclusions: Iterable[Exclusion], client: str) -> Bound:
         for exclusion in exclusions
         if exclusion.client == client
         for name, marks in (exclusion.records or {}).items()
-        if marks or exclusion.promoted_checkpoint_id
+        if marks or (marks is None and exclusion.promoted_checkpoint_id)
     }
 
 

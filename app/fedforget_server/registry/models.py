@@ -1,5 +1,7 @@
 """Registering and finding models."""
 
+from dataclasses import asdict
+
 from sqlalchemy import Select, select
 from sqlalchemy.orm import Session
 
@@ -50,6 +52,7 @@ def register(db: Session, body: ModelIn, caller: Caller, key: str | None) -> Mod
     model.stored_spec = SPEC.dump_python(body.spec, mode="json")
     model.classes, model.clean_start = body.classes, body.clean_start
     model.data_free, model.fingerprint = body.data_free, body.fingerprint
+    model.stored_privacy = None if body.privacy is None else asdict(body.privacy)
     db.add(model)
     attempt.remember(db, model.name)
     log.record(db, caller.id, "model.registered", model=model.name, clean_start=body.clean_start)
@@ -61,6 +64,8 @@ def declare(db: Session, model: Model, body: DeclarationsIn, actor: str) -> None
         model.clean_start = body.clean_start
     if body.data_free is not None:
         model.data_free = body.data_free
+    if body.privacy is not None:
+        model.stored_privacy = asdict(body.privacy)
     log.record(
         db,
         actor,
@@ -68,4 +73,5 @@ def declare(db: Session, model: Model, body: DeclarationsIn, actor: str) -> None
         model=model.name,
         clean_start=model.clean_start,
         data_free_sha256=json_sha256(model.data_free),
+        privacy=model.stored_privacy,
     )

@@ -38,6 +38,7 @@ class Step:
     edited: list[int] = field(default_factory=list)  # what an audit judged the result on
     kept: list[str] = field(default_factory=list)  # tensors that fresh weights did not replace
     data: dict[str, str] = field(default_factory=dict)  # each hosted set's SHA-256, by client
+    by_pipeline: bool = False  # the operator's own system trained it
 
     @property
     def stored(self) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from fedforget_server.core.storage.blobs import Blob, discard, keep
 from fedforget_server.core.storage.tensor_files import TensorFile
 from fedforget_server.core.storage.transfers import Upload
 from fedforget_server.core.storage.weights import WeightsFile
-from fedforget_server.registry import base_check, checkpoints, exclusions, history
+from fedforget_server.registry import base_check, checkpoints, exclusions, frozen, history
 from fedforget_server.registry.models import get_model
 from fedforget_server.registry.tables.checkpoints import Checkpoint
 from fedforget_server.registry.tables.models import Model
@@ -140,9 +140,10 @@ def _store(
             return WeightsFile(stack.enter_context(space.open(checkpoints.file_of(base))), manifest)
 
         if client == RESULT:
-            stored = checkpoints.as_registered(upload, manifest, subject)
+            stored = checkpoints.as_registered(upload, slot.model, subject)
         else:
             file = WeightsFile(upload.path, manifest, subject)
+            frozen.check_unchanged(space, slot.model, file, is_delta=kind == "delta")
             stored = file.write_delta(None if kind == "delta" else base_file(), space.new_file())
         moved, is_delta = TensorFile(stored.path), client != RESULT
         base_check.check(ways_back, subject, moved, lambda: base_file().file, is_delta=is_delta)

@@ -2,7 +2,7 @@
 
 from sqlalchemy.orm import Session
 
-from fedforget.protocol.api.sites import SiteDataIn
+from fedforget.protocol.api.sites import AcknowledgementIn, SiteDataIn
 from fedforget.protocol.orders import Binding
 from fedforget_server import log
 from fedforget_server.core.problems import ConflictError
@@ -10,10 +10,11 @@ from fedforget_server.registry import exclusions
 from fedforget_server.registry.tables.models import Client
 
 
-def acknowledge(db: Session, client: Client, digest: str, actor: str) -> None:
+def acknowledge(db: Session, client: Client, body: AcknowledgementIn, actor: str) -> None:
     in_force = exclusions.in_force(db, client.model_name, client.name)
-    if digest != exclusions.digest(exclusions.combined(in_force).at(client.name)):
+    if body.exclusions_digest != exclusions.digest(exclusions.combined(in_force).at(client.name)):
         raise ConflictError("exclusions-changed", "The list has changed. Fetch it again.")
+    client.acknowledged_records = body.retained
     if client.acknowledged != (ids := [row.id for row in in_force]):
         client.acknowledged = ids
         log.record(

@@ -16,7 +16,7 @@ class SiteWork(Table):
 
     position: Mapped[int] = mapped_column(primary_key=True)
     id: Mapped[str] = mapped_column(unique=True, default=lambda: new_id("work"))
-    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"), index=True)
+    job_id: Mapped[str | None] = mapped_column(ForeignKey("jobs.id"), index=True)
     model_name: Mapped[str] = mapped_column(ForeignKey("models.name"))
     client: Mapped[str]
     order: Mapped[dict[str, Any]] = mapped_column(deferred=True)

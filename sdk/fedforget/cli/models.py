@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from fedforget import connect
-from fedforget.cli.output import AsJson, named_values, show, show_all
+from fedforget.cli.output import AsJson, named_values, print_json, show, show_all
 from fedforget.errors import FedforgetError
 
 commands = typer.Typer()
@@ -67,12 +67,48 @@ def declare(
         list[str] | None,
         typer.Option(help="Fixed tensors, such as 'positions.*'. Replaces the list."),
     ] = None,
+    privacy: Annotated[
+        list[str] | None,
+        typer.Option(help="secure-aggregation, differential-privacy or none. Repeat it for both."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Say what owes nothing to any client's data, or take that back."""
+    """Say what owes nothing to any client's data, and how training is private."""
     handle = connect().model(model)
-    handle.declare(clean_start=clean_start, data_free=data_free)
+    handle.declare(clean_start=clean_start, data_free=data_free, privacy=_privacy(privacy))
     show(handle.info, as_json, hide=("spec",))
+
+
+def _privacy(words: list[str] | None) -> dict[str, bool] | None:
+    if not words:
+        return None
+    if words != ["none"] and not set(words) <= {"secure-aggregation", "differential-privacy"}:
+        raise FedforgetError(
+            "--privacy takes secure-aggregation, differential-privacy, or none alone."
+        )
+    return {word.replace("-", "_"): True for word in words if word != "none"}
+
+
+@commands.command()
+def check(
+    model: str,
+    site_deadline: Annotated[float, typer.Option(help="Seconds to wait for a silent site.")] = 30,
+    as_json: AsJson = False,
+) -> None:
+    """Find out whether the model is ready for an erasure. Exits 1 if it is not."""
+    found = connect().model(model).check(site_deadline=site_deadline)
+    if as_json:
+        print_json(found)
+    elif found.error:
+        raise FedforgetError(f"The check failed: {found.error}")
+    else:
+        show_all(found.findings, False, "status topic clients detail")
+        print()
+        show_all(
+            (o for o in found.methods if o.available), False, "method rounds_of_compute seconds"
+        )
+        print("\nReady for an erasure." if found.ready else "\nNot ready for an erasure.")
+    raise typer.Exit(0 if found.ready else 1)
 
 
 @commands.command()
@@ -91,7 +127,10 @@ def register(
     ],
     architecture: Annotated[str, typer.Option(help="A built-in name, or module:factory.")],
     input_shape: Annotated[str, typer.Option(help="Of one record, such as 1,28,28.")],
-    classes: Annotated[str, typer.Option(help="Their number, or their names with commas.")],
+    classes: Annotated[str, typer.Option(help="Their number, or their names with commas.")] = "",
+    task: Annotated[str, typer.Option(help="Such as binary, or module:Class.")] = "multiclass",
+    personal: Annotated[list[str] | None, typer.Option(help="Tensors that stay at sites.")] = None,
+    privacy: Annotated[list[str] | None, typer.Option(help="As for `declare`.")] = None,
     training: Annotated[list[str] | None, typer.Option(help="Such as lr=0.03.")] = None,
     clean_start: Annotated[bool, typer.Option("--clean-start", help="It saw no client.")] = False,
     as_json: AsJson = False,
@@ -104,13 +143,19 @@ def register(
         raise FedforgetError(f'--input-shape takes numbers such as 1,28,28, not "{input_shape}".')
     shape = tuple(map(int, sizes))
     names = list(map(str, range(int(classes)))) if classes.isdecimal() else classes.split(",")
+    outputs = 1 if task == "binary" else len(names)
+    if not classes and task == "multiclass" and ":" not in architecture:
+        raise FedforgetError("A built-in architecture needs --classes.")
     sys.path.insert(0, "")
     model = connect().register_model(
         name,
-        module_with(weights, architecture, shape, len(names)),
+        module_with(weights, architecture, shape, outputs),
         architecture=architecture,
         input_shape=shape,
-        classes=[label.strip() for label in names],
+        classes=[label.strip() for label in names] if classes else None,
+        task=task,
+        personal=personal or (),
+        privacy=_privacy(privacy),
         training=named_values(training),
         clean_start=clean_start,
     )
@@ -150,11 +195,11 @@ def upload_data(
 
     if sum(map(bool, (client, probe, holdout))) != 1:
         raise FedforgetError("Give one of --client, --probe and --holdout.")
-    handle, (inputs, labels, ids) = connect().model(model), read_records(file)
+    handle, (inputs, labels, ids, subjects) = connect().model(model), read_records(file)
     if client:
-        stored = handle.upload_dataset(client, inputs, labels, ids)
+        stored = handle.upload_dataset(client, inputs, labels, ids, subjects)
     elif probe:
         stored = handle.upload_probe(probe, inputs, labels)
     else:
-        stored = handle.upload_holdout(inputs, labels)
+        stored = handle.upload_holdout(inputs, labels, subjects)
     show(stored, as_json)

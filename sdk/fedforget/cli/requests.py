@@ -30,11 +30,44 @@ def _show_request(request: Any, wait: bool, as_json: bool) -> None:
         show(request.info, as_json, hide=("parameters", "progress", "job_id", "created_at"))
 
 
+def _scope(
+    clients: list[str],
+    classes: list[str] | None,
+    subjects: list[str] | None,
+    subjects_file: Path | None,
+    ids_file: Path | None,
+    column: str | None,
+) -> dict[str, Any]:
+    def read(path: Path) -> list[str]:
+        from fedforget.id_files import read_ids
+
+        return read_ids(path, column)
+
+    kinds = sum(map(bool, (classes, subjects, subjects_file, ids_file)))
+    if kinds == 1 and (subjects or subjects_file) and len(clients) <= 1:
+        people = read(subjects_file) if subjects_file else subjects
+        return {"client": next(iter(clients), None), "subjects": people}
+    if kinds == 1 and ids_file and len(clients) == 1:
+        return {"client": clients[0], "ids": read(ids_file)}
+    if (kinds, bool(clients)) == (0, True) or (kinds == 1 and classes and not clients):
+        return {"clients": clients or None, "classes": classes}
+    raise FedforgetError(
+        "Give --client, or one --client with --ids-file, or --class; or --subject or "
+        "--subjects-file, with at most one --client."
+    )
+
+
 @commands.command()
 def forget(
     model: str,
     client: Annotated[list[str] | None, typer.Option(help="Repeat it for several.")] = None,
     ids_file: Annotated[Path | None, typer.Option(help="Only these records of --client.")] = None,
+    subject: Annotated[
+        list[str] | None, typer.Option(help="A person. Repeat it for several.")
+    ] = None,
+    subjects_file: Annotated[
+        Path | None, typer.Option(help="People, as --ids-file has ids.")
+    ] = None,
     id_column: Annotated[str | None, typer.Option(help="Its heading, or its number.")] = None,
     classes: Annotated[list[str] | None, typer.Option("--class", help="Name or index.")] = None,
     method: Method = "auto",
@@ -52,16 +85,9 @@ def forget(
     wait: Wait = False,
     as_json: AsJson = False,
 ) -> None:
-    """Ask for clients, some of a client's records, or classes to be forgotten."""
-    if bool(client) == bool(classes) or (ids_file and len(client or ()) != 1):
-        raise FedforgetError("Give --client, or one --client with --ids-file, or --class.")
-    scope: dict[str, Any] = {"clients": client, "classes": classes}
-    if ids_file and client:
-        from fedforget.id_files import read_ids
-
-        scope = {"client": client[0], "ids": read_ids(ids_file, id_column)}
+    """Ask for clients, people, some of a client's records, or classes to be forgotten."""
     request = {
-        **scope,
+        **_scope(client or [], classes, subject, subjects_file, ids_file, id_column),
         "method": method,
         "parameters": named_values(settings),
         "reason": reason,
@@ -80,6 +106,8 @@ def forget(
     else:
         preflight = handle.preflight(**request)
         show_all(preflight.methods, False, "method available seconds missing")
+        if preflight.matches is not None:
+            show_all(preflight.matches, False, "client records")
         show({"audit lacks": preflight.audit_missing}, False)
 
 
@@ -106,9 +134,13 @@ def requests(
 
 
 @commands.command()
-def download(request: str, out: Path) -> None:
+def download(
+    request: str,
+    out: Path,
+    frozen: Annotated[bool, typer.Option(help="With the frozen tensors.")] = True,
+) -> None:
     """Save a request's checkpoint."""
-    connect().request(request).download(out)
+    connect().request(request).download(out, frozen=frozen)
 
 
 @commands.command()

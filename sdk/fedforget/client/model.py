@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +15,16 @@ from fedforget.client.progress import progress_bar
 from fedforget.client.request import Request
 from fedforget.client.transport import Transport, path_of
 from fedforget.errors import FedforgetError, UnreachableError
-from fedforget.protocol.api.models import CheckpointOut, ClientOut, DatasetOut, ModelOut, RoundOut
-from fedforget.protocol.api.requests import Preflight, UnlearnRequestOut
+from fedforget.protocol.api.drills import CheckOut
+from fedforget.protocol.api.models import (
+    CheckpointOut,
+    ClientOut,
+    DatasetOut,
+    ModelOut,
+    PrivacySign,
+    RoundOut,
+)
+from fedforget.protocol.api.requests import FINISHED, Preflight, UnlearnRequestOut
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -51,39 +60,74 @@ class Model:
 
     def read_checkpoint(self, checkpoint_id: str) -> dict[str, Tensor]:
         """As a state dict, in the model's own order."""
+        return self.state_dict_of(path_of("checkpoints", checkpoint_id, "file"), frozen=False)
+
+    def state_dict_of(self, path: str, **query: Any) -> dict[str, Tensor]:
+        """The exchanged tensors at this URL, with the others, which a handle fetches once."""
         from safetensors.torch import load
 
-        weights = load(self._transport.read(path_of("checkpoints", checkpoint_id, "file")))
-        return {spec.name: weights[spec.name] for spec in self.info.spec.manifest}
+        weights = load(self._transport.read(path, **query)) | self._stored_once
+        return {s.name: weights[s.tied_to or s.name] for s in self.info.spec.manifest}
 
-    def download_head(self, path: str | Path) -> Path:
-        """The weights to train on from, as after a promotion. The next round is built on them."""
-        return self._transport.download(
-            path_of("checkpoints", self.refresh().head, "file"), Path(path)
+    @cached_property
+    def _stored_once(self) -> dict[str, Tensor]:
+        from safetensors.torch import load
+
+        return (
+            load(self._transport.read(self._path("frozen"))) if self.info.spec.stored_once else {}
         )
+
+    def download_head(self, path: str | Path, *, frozen: bool = True) -> Path:
+        """The weights to train on from, as after a promotion. The next round is built on them."""
+        where = path_of("checkpoints", self.refresh().head, "file")
+        return self._transport.download(where, Path(path), frozen=frozen)
+
+    def personalise(self, weights: WeightsLike, inputs: Any, labels: Any) -> dict[str, Tensor]:
+        """A site's own state dict: `weights`, with personal tensors fitted to its records, here.
+
+        It is what an audit measures. The model's code is imported, and no record is sent.
+        """
+        from fedforget.client import tensors
+        from fedforget.ml.models.network import Network
+        from fedforget.ml.models.personal import personalised
+        from fedforget.ml.models.records import Records
+
+        spec = self.info.spec
+        own_code = [spec.architecture, spec.task, spec.training.augment or ""]
+        network = Network(spec, allowed=own_code, stored_once=lambda: self._stored_once)
+        records = Records.for_model(spec, *tensors.inputs_and_labels(spec, inputs, labels))
+        fitted = self._stored_once | personalised(
+            network, tensors.plain_weights(weights, spec.manifest), records
+        )
+        return {each.name: fitted[each.tied_to or each.name].cpu() for each in spec.manifest}
 
     def record_round(
         self,
         number: int,
-        updates: Mapping[str, tuple[WeightsLike, float]],
+        updates: Mapping[str, tuple[WeightsLike, float]] | None = None,
         result: WeightsLike | None = None,
         *,
+        clients: Mapping[str, float] | None = None,
         base: str | None = None,
         run: str | None = None,
         lr: float | None = None,
         deltas: bool = False,
         trust_base: bool = False,
+        privacy_sign: PrivacySign | None = None,
     ) -> RoundOut:
         """Record a round, all or nothing. It is safe to call again with the same arguments.
 
         `updates` holds each client's trained weights (with `deltas`, its change to the weights)
-        and its number of examples. `result` defaults to their weighted average.
+        and its number of examples. `result` defaults to their weighted average. Where there are no
+        updates, as under secure aggregation, `clients` has each one's number of examples.
 
         Weights that look trained from those which a promotion replaced are refused, unless
         `trust_base` vouches for them.
         """
         slot = {"base": base or self.head, "run": run or self.run}
-        taking_part = {str(name): update for name, update in updates.items() if update[1] != 0}
+        taking_part = {
+            str(name): update for name, update in (updates or {}).items() if update[1] != 0
+        }
         path, kind = self._path("rounds", number), "delta" if deltas else "weights"
         staging = {**slot, "trust_base": trust_base or None}
 
@@ -103,7 +147,14 @@ class Model:
                     show(done)
             if result is not None:
                 self._transport.upload("PUT", f"{path}/result", self._encode(result), **staging)
-            body = {**slot, "clients": list(taking_part), "lr": lr}
+            body: dict[str, Any] = {
+                **slot,
+                "clients": list(taking_part),
+                "lr": lr,
+                "privacy_sign": privacy_sign,
+            }
+            if clients and not taking_part:
+                body["examples"] = {str(name): float(count) for name, count in clients.items()}
             recorded = RoundOut.model_validate(self._transport.call("PUT", path, body))
         except UnreachableError:
             raise
@@ -126,29 +177,51 @@ class Model:
         return CheckpointOut.model_validate(stored)
 
     def upload_dataset(
-        self, client: str, inputs: Any, labels: Any, ids: Iterable[str | int] | None = None
+        self,
+        client: str,
+        inputs: Any,
+        labels: Any = None,
+        ids: Iterable[str | int] | None = None,
+        subjects: Iterable[str | int] | None = None,
     ) -> DatasetOut:
-        """Make `client` a hosted site. Without `ids`, a record's id is its row number."""
-        return self._upload_records(self._path("clients", client, "dataset"), inputs, labels, ids)
+        """Make `client` a hosted site. `subjects` says whose each record is.
 
-    def upload_holdout(self, inputs: Any, labels: Any) -> DatasetOut:
+        Without `ids`, a record's id is its row number. A language model needs no `labels`.
+        """
+        path = self._path("clients", client, "dataset")
+        return self._upload_records(path, inputs, labels, ids, subjects)
+
+    def upload_holdout(
+        self, inputs: Any, labels: Any = None, subjects: Iterable[str | int] | None = None
+    ) -> DatasetOut:
         """Records that no client trained on."""
-        return self._upload_records(self._path("holdout"), inputs, labels)
+        return self._upload_records(self._path("holdout"), inputs, labels, None, subjects)
 
-    def upload_probe(self, name: str, inputs: Any, labels: Any) -> DatasetOut:
+    def upload_probe(self, name: str, inputs: Any, labels: Any = None) -> DatasetOut:
         """Inputs and labels that must stop matching, such as a backdoor's."""
-        return self._upload_records(self._path("probes", name), inputs, labels)
+        return self._upload_records(self._path("probes", name), inputs, labels, None, None)
 
     def _upload_records(
-        self, path: str, inputs: Any, labels: Any, ids: Iterable[str | int] | None = None
+        self, path: str, inputs: Any, labels: Any, ids: Any, subjects: Any
     ) -> DatasetOut:
         from fedforget.client import tensors
 
-        content = tensors.encode_records(inputs, labels, ids)
+        batch = tensors.inputs_and_labels(self.info.spec, inputs, labels)
+        content = tensors.encode_records(*batch, ids, subjects)
         return DatasetOut.model_validate(self._transport.upload("PUT", path, content))
 
+    def check(self, *, site_deadline: float = 30) -> CheckOut:
+        """Whether someone could be erased today, and the result be right. It waits for a worker."""
+        path = self._path("check")
+        found = CheckOut.model_validate(
+            self._transport.call("POST", path, {"site_deadline": site_deadline})
+        )
+        while found.state not in FINISHED:
+            found = CheckOut.model_validate(self._transport.call("GET", path, wait=10))
+        return found
+
     def forget(self, **request: Any) -> Request:
-        """File a request: `clients=[...]`, or `client=` with `ids=[...]`, or `classes=[...]`.
+        """File a request: `clients=`, `subjects=`, `client=` with `ids=`, or `classes=`.
 
         The other keywords are those of the HTTP body, such as `method`, `parameters` and `reason`.
         """
@@ -162,10 +235,11 @@ class Model:
 
     def _file(self, request: dict[str, Any]) -> Any:
         given = {name: value for name, value in request.items() if value is not None}
-        for name in given.keys() & {"clients", "ids", "classes"}:
+        for name in given.keys() & {"clients", "ids", "subjects", "classes"}:
             if isinstance(given[name], str | int):
                 given[name] = [given[name]]
-        granularity = "class" if "classes" in given else "instance" if "ids" in given else "client"
+        are_records = given.keys() & {"ids", "subjects"}
+        granularity = "class" if "classes" in given else "instance" if are_records else "client"
         body = {"model": self.name, "granularity": granularity, **given}
         plain = to_jsonable_python(body, fallback=_as_plain)
         return self._transport.call("POST", "/unlearn-requests", plain)
@@ -186,14 +260,19 @@ class Model:
         self._transport.call("POST", self._path("clients", client, "readmit"), {"reason": reason})
 
     def declare(
-        self, *, clean_start: bool | None = None, data_free: Sequence[str] | None = None
+        self,
+        *,
+        clean_start: bool | None = None,
+        data_free: Sequence[str] | None = None,
+        privacy: Mapping[str, bool] | None = None,
     ) -> None:
         """Say what owes nothing to any client's data, or take that back. Reports list it.
 
         `data_free` are patterns, such as `"positions.*"`, of tensors that no training changes.
+        `privacy` is as at registration, and `{}` says that there is none.
         """
         patterns = [data_free] if isinstance(data_free, str) else data_free and list(data_free)
-        body = {"clean_start": clean_start, "data_free": patterns}
+        body = {"clean_start": clean_start, "data_free": patterns, "privacy": privacy}
         self.info = ModelOut.model_validate(
             self._transport.call("PUT", self._path("declarations"), body)
         )

@@ -1,18 +1,20 @@
 """One unlearn request, from its job to its purge."""
 
 import math
-import tempfile
 import time
-import zipfile
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from fedforget.client.progress import progress_bar
 from fedforget.client.transport import Transport, path_of
 from fedforget.errors import JobError
+from fedforget.protocol.api.pipeline import RunOut
 from fedforget.protocol.api.requests import FINISHED, Promotion, Purge, State, UnlearnRequestOut
 from fedforget.protocol.findings import Verdict
 from fedforget.protocol.spec import listed
+
+if TYPE_CHECKING:
+    from fedforget.client.run import Run
 
 LONG_POLL = 1.0  # short enough to keep a progress bar moving
 
@@ -67,9 +69,24 @@ class Request:
             raise JobError(f"Request {self.id} {cause}")
         return self
 
-    def download(self, path: str | Path) -> Path:
-        """The result, as safetensors with plain keys, whatever its verdict."""
-        return self._transport.download(f"{self._path}/checkpoint", Path(path))
+    def start_run(self, timeout: float | None = None) -> "Run":
+        """For method "pipeline", once a worker has settled the start. Call it again to resume."""
+        from fedforget.client.run import Run
+        from fedforget.client.service import Service
+
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while (found := self._transport.call("GET", f"{self._path}/run", wait=LONG_POLL)) is None:
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"The run of request {self.id} is still being prepared.")
+        model = Service(self._transport).model(self.info.model)
+        return Run(self._transport, model, RunOut.model_validate(found))
+
+    def download(self, path: str | Path, *, frozen: bool = True) -> Path:
+        """The result, as safetensors with plain keys, whatever its verdict.
+
+        Without `frozen`, it has only the trained tensors, such as a model's adapters.
+        """
+        return self._transport.download(f"{self._path}/checkpoint", Path(path), frozen=frozen)
 
     def download_report(self, path: str | Path) -> Path:
         """The signed report, for `fedforget verify`; or, if the name ends in .html, its page."""
@@ -83,21 +100,8 @@ class Request:
         return statements.read(self._transport.call("GET", f"{self._path}/report")).predicate
 
     def download_evidence(self, path: str | Path) -> Path:
-        """A zip of the report, the purge receipt, the log and the keys. It verifies offline."""
-        from fedforget.evidence import verification
-
-        parts = {verification.REPORT_FILE: f"{self._path}/report"}
-        if self.refresh().info.purged_at:
-            parts[verification.RECEIPT_FILE] = f"{self._path}/receipt"
-        parts |= {verification.LOG_FILE: "/audit-log/export", "key.pem": "/signing-key"}
-        with tempfile.TemporaryDirectory() as folder:
-            files = [
-                self._transport.download(url, Path(folder, name)) for name, url in parts.items()
-            ]
-            with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as bundle:
-                for file in files:
-                    bundle.write(file, file.name)
-        return Path(path)
+        """A zip of its report, purge receipt and own events, with the keys. It verifies offline."""
+        return self._transport.download(f"{self._path}/evidence", Path(path))
 
     def cancel(self) -> Self:
         """Withdraw it, at any time before its promotion."""

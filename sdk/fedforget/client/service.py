@@ -35,28 +35,40 @@ class Service:
         net: nn.Module,
         *,
         architecture: str,
-        input_shape: Sequence[int],
+        input_shape: Sequence[int] | None = None,
+        example: Any = None,
+        task: str = "multiclass",
         training: Mapping[str, Any] | None = None,
         classes: Sequence[str] | None = None,
         head: str | None = None,
         clean_start: bool = False,
         input_dtype: str = "float32",
         data_free: Sequence[str] = (),
+        personal: Sequence[str] = (),
+        privacy: Mapping[str, bool] | None = None,
     ) -> Model:
         """Register `net`, with its present weights as the first checkpoint.
 
         Say `clean_start=True` only if those weights never saw a client's data: retraining will
         then start from them. `data_free` says the same of some fixed tensors, as `Model.declare`.
-        """
-        from fedforget.client import tensors
 
-        described, weights = tensors.describe(net, input_shape, input_dtype, head)
-        outputs = len(described["fingerprint"][0])
+        In place of `input_shape`, `example` is a batch: a tensor, or a dict of keywords.
+        Parameters with `requires_grad=False` are frozen. `personal` are patterns of the tensors
+        that stay at each site.
+        """
+        from fedforget.client import registration
+
+        inputs = registration.inputs_from(example, input_shape, input_dtype)
+        patterns = [personal] if isinstance(personal, str) else personal
+        described, outputs, weights = registration.describe(net, inputs, task, head, patterns)
         body = {
             **described,
             "name": name,
             "architecture": architecture,
-            "training": dict(training or {}),
+            "training": {
+                n: v.tolist() if hasattr(v, "tolist") else v for n, v in (training or {}).items()
+            },
+            "privacy": None if privacy is None else dict(privacy),
             "classes": [str(label) for label in (range(outputs) if classes is None else classes)],
             "clean_start": clean_start,
             "data_free": [data_free] if isinstance(data_free, str) else list(data_free),
@@ -76,8 +88,11 @@ class Service:
         info = self.transport.call("GET", path_of("checkpoints", checkpoint_id))
         return CheckpointOut.model_validate(info)
 
-    def download_checkpoint(self, checkpoint_id: str, path: str | Path) -> Path:
-        return self.transport.download(path_of("checkpoints", checkpoint_id, "file"), Path(path))
+    def download_checkpoint(
+        self, checkpoint_id: str, path: str | Path, *, frozen: bool = True
+    ) -> Path:
+        where = path_of("checkpoints", checkpoint_id, "file")
+        return self.transport.download(where, Path(path), frozen=frozen)
 
     def request(self, request_id: str) -> Request:
         info = self.transport.call("GET", path_of("unlearn-requests", request_id))

@@ -95,8 +95,8 @@ class Transport:
         finally:
             partial.unlink(missing_ok=True)
 
-    def read(self, path: str) -> bytes:
-        return self._retrying(lambda: b"".join(self._checked_chunks(path, {})))
+    def read(self, path: str, **query: Any) -> bytes:
+        return self._retrying(lambda: b"".join(self._checked_chunks(path, query)))
 
     def pages(self, path: str, **query: Any) -> Iterator[Any]:
         cursor = None

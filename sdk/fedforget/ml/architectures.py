@@ -3,6 +3,7 @@
 import math
 import pkgutil
 from collections.abc import Callable, Collection
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -116,16 +117,21 @@ def build(
         return BUILT_IN[architecture](input_shape, num_classes)
     if architecture.startswith(TORCHVISION_PREFIX):
         return _torchvision(architecture.removeprefix(TORCHVISION_PREFIX), num_classes)
-    if architecture not in allowed:
+    module: nn.Module = resolve("Architecture", architecture, allowed)()
+    return module
+
+
+def resolve(kind: str, name: str, allowed: Collection[str]) -> Any:
+    """The operator's own code, by its `module:name`, if this machine's owner has listed it."""
+    if name not in allowed:
         raise FedforgetError(
-            f'Architecture "{architecture}" is not built in, and is not listed in '
+            f'{kind} "{name}" is not built in, and is not listed in '
             "FEDFORGET_ARCHITECTURES where the model has to run. List it there and restart."
         )
     try:
-        factory: Callable[[], nn.Module] = pkgutil.resolve_name(architecture)
-    except (ImportError, AttributeError) as error:
-        raise FedforgetError(f'Architecture "{architecture}" cannot be loaded: {error}') from error
-    return factory()
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise FedforgetError(f'{kind} "{name}" cannot be loaded: {error}') from error
 
 
 def _torchvision(name: str, num_classes: int) -> nn.Module:

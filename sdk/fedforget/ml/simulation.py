@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from fedforget.ml import architectures
-from fedforget.ml.models.network import Network, derive_seed
+from fedforget.ml.models.devices import derive_seed
+from fedforget.ml.models.network import Network
 from fedforget.ml.models.records import Records, seeded
 from fedforget.ml.models.training import train_locally
 from fedforget.ml.models.weights import Weights, manifest_of, weighted_average

@@ -10,7 +10,7 @@ from fedforget.ml.audit.run import audit
 from fedforget.ml.federation.context import JobContext, MemoryCache, Meter, Start, Unlearned
 from fedforget.ml.federation.ledger import Ledger
 from fedforget.ml.federation.replies import DivergedError
-from fedforget.ml.federation.rounds import QuorumError
+from fedforget.ml.federation.rounds import Federation, QuorumError
 from fedforget.ml.methods import operating_point
 from fedforget.ml.methods.auto import auto, escalated
 from fedforget.ml.methods.conda import conda
@@ -19,6 +19,7 @@ from fedforget.ml.methods.retrain import retrain
 from fedforget.ml.models.records import Records
 from fedforget.ml.models.weights import Weights, as_registered, for_computing, is_finite
 from fedforget.protocol.findings import Assumption, Cost, Findings
+from fedforget.protocol.orders import FEWEST_SCORED
 from fedforget.protocol.parameters import (
     AutoParameters,
     CondaParameters,
@@ -69,6 +70,7 @@ class Unlearning:
     probes: Mapping[str, Records]
     given: Sequence[Assumption] = ()
     classes: Sequence[str] = ()
+    absent: int | None = None  # see `audit`
 
     def run(self, method: Method) -> Audited:
         first = self._audited(method)
@@ -79,7 +81,7 @@ class Unlearning:
             return first
         second = self._audited(partial(retrain, rounds=self.parameters.rounds))
         second = self._with_recall_restored(second)
-        both = _audit_cost(first, second)
+        both = first.audit_cost + second.audit_cost
         # A retraining that does no better is no reason to give up the first result.
         if not self.parameters.require_passed and _is_better(first.findings, second.findings):
             step = {"step": "auto", "why": f"{why}, but a full retraining did no better"}
@@ -108,19 +110,19 @@ class Unlearning:
         reasons = [*second.findings.reasons, operating_point.NOTE]
         second = replace(second, findings=replace(second.findings, reasons=reasons))
         better = second if _is_better(second.findings, first.findings) else first
-        return replace(better, audit_cost=_audit_cost(first, second))
+        return replace(better, audit_cost=first.audit_cost + second.audit_cost)
 
     def _audit(
         self, unlearned: Unlearned, ledger: Ledger, control: Callable[[], Weights | None] | None
     ) -> Audited:
         """What is audited is what is delivered: the weights in their registered types."""
         job = self.job
-        weights = as_registered(unlearned.weights, job.network.spec.manifest)
+        weights = as_registered(unlearned.weights, job.network.exchanged)
         if not is_finite(weights):
             raise FedforgetError("The method diverged to NaN or infinity. Check its parameters.")
         meter = Meter(job.federation)
         findings = audit(
-            replace(job, holdout=self.audit_holdout),
+            replace(job, holdout=self.audit_holdout, spare_holdout=job.holdout),
             for_computing(weights, job.network.device),
             self.probes,
             ledger,
@@ -128,13 +130,17 @@ class Unlearning:
             tolerance=self.parameters.tolerance,
             control=control,
             classes=self.classes,
+            absent=self.absent,
         )
         return Audited(weights, unlearned, ledger, findings, meter.read())
 
     def _control(self, method: Method) -> Weights | None:
         """The same training, with the data. Its weights are scored, and never stored."""
         job, federation = self.job, self.job.federation
-        if not federation.forget.named_clients <= federation.census.keys():
+        if not (
+            isinstance(self.parameters, AutoParameters | RetrainParameters)
+            and _can_put_back(federation)
+        ):
             return None
         start = job.start
         if method is unchanged:  # what is reused was trained by the method that was asked for
@@ -175,8 +181,14 @@ class Unlearning:
         return None
 
 
-def _audit_cost(*runs: Audited) -> Cost:
-    return Cost(*map(sum, zip(*(vars(run.audit_cost).values() for run in runs), strict=True)))
+def _can_put_back(federation: Federation) -> bool:
+    """Whether every site that holds the data would train with it once more."""
+    return federation.forget.named_clients <= federation.census.keys() and all(
+        not federation.is_shielded(name)
+        and (name not in federation.remote or census.forgotten >= FEWEST_SCORED)
+        for name, census in federation.census.items()
+        if census.forgotten
+    )
 
 
 def _is_better(one: Findings, other: Findings) -> bool:

@@ -24,6 +24,17 @@ MODEL_CODE = Assumption(
 UPLOAD = Assumption(
     "upload", "The uploaded checkpoint holds no data that an earlier request erased."
 )
+SUBJECTS = Assumption(
+    "subjects",
+    "Each site still lists, under the person's number, all their records that it trained on.",
+)
+RECIPE = Assumption("recipe", "The registered recipe is the one that the sites train by.")
+PIPELINE = Assumption(
+    "pipeline",
+    "The operator's pipeline trained from the start that it was given, with the clients that it "
+    "named, and without the excluded data.",
+    note="Each round was checked to follow from the one before. That check is a heuristic.",
+)
 
 
 def data_free(tensors: Sequence[str]) -> Assumption:

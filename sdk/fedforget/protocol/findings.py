@@ -8,8 +8,21 @@ from fedforget.protocol.fields import Strict
 Verdict = Literal["passed", "failed", "inconclusive"]
 SubjectKind = Literal["client", "class", "probe", "start"]
 MeasuredOn = Literal["hold-out", "retained records"]
-ClassMeasure = Literal["recall", "ranking"]
+ClassMeasure = Literal["recall", "ranking", "overlap"]
 Outcome = Literal["cleared", "remains", "unclear", "no-signal", "reported"]
+
+
+@dataclass(frozen=True)
+class Measure:
+    """What a task's quality is measured in."""
+
+    name: str
+    higher_is_better: bool = True
+    # False: it runs from 0 to 1, and a loss is in points. True: a loss is a share of the original.
+    is_relative: bool = False
+
+
+ACCURACY = Measure("accuracy")
 
 
 @dataclass(frozen=True)
@@ -84,6 +97,8 @@ class Assumption:
 
 @dataclass(frozen=True)
 class Accuracy:
+    """In the task's measure. By class, it is recall where each record has one class."""
+
     test: ByModel = field(default_factory=dict)
     retained: ByModel = field(default_factory=dict)
     forgotten: ByModel = field(default_factory=dict)
@@ -104,6 +119,10 @@ class Cost:
     flops: int
     exchanges: int  # rounds of communication with sites
 
+    def __add__(self, other: "Cost") -> "Cost":
+        seconds = round(self.seconds + other.seconds, 3)
+        return Cost(seconds, self.flops + other.flops, self.exchanges + other.exchanges)
+
 
 @dataclass(frozen=True)
 class Findings:
@@ -115,3 +134,4 @@ class Findings:
     accuracy: Accuracy
     not_run: list[NotRun]
     assumptions: list[Assumption]
+    measure: Measure = ACCURACY

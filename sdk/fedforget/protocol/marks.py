@@ -6,6 +6,9 @@ site has been asked. From then on the record is known by up to two *marks*:
 - its name behind `ID`, unless the id is only a row number, which passes to another record when the
   rows move;
 - its fingerprint: a keyed hash of its input values, behind `FINGERPRINT`.
+
+A person's name is the keyed hash of their number, behind `SUBJECT`. It is a mark of all their
+records, those to come too, and is bound to the marks of the records that they have now as well.
 """
 
 import hmac
@@ -18,11 +21,12 @@ from typing import Any
 from numpy.typing import NDArray
 
 from fedforget.errors import FedforgetError
+from fedforget.protocol.orders import Binding
 from fedforget.protocol.scope import hash_record_id
 
-ID, FINGERPRINT = "id:", "fp:"
+ID, FINGERPRINT, SUBJECT = "id:", "fp:", "who:"
 FIRST_ROWS = 64  # enough to tell a reordered or another file, and the same after rows are appended
-_FINGERPRINT = re.compile(FINGERPRINT + "[0-9a-f]{32}")
+_HASHED = re.compile(f"({ID}|{FINGERPRINT})[0-9a-f]{{32}}")
 
 Bound = dict[str, list[str]]  # each record's marks, by its name
 
@@ -35,11 +39,17 @@ def fingerprints(key: str, batches: Iterable[NDArray[Any]]) -> Iterator[str]:
             yield FINGERPRINT + hmac.digest(secret, b"\0" + row.tobytes(), "sha256")[:16].hex()
 
 
+def subject_mark(key: str, subject: str) -> str:
+    return SUBJECT + hash_record_id(key, f"\1{subject}")
+
+
 def is_well_formed(bound: Bound) -> bool:
-    return all(
-        marks and all(m == ID + name or _FINGERPRINT.fullmatch(m) for m in marks)
-        for name, marks in bound.items()
-    )
+    def fits(name: str, mark: str) -> bool:
+        if name.startswith(SUBJECT):
+            return mark == name or bool(_HASHED.fullmatch(mark))
+        return mark == ID + name or bool(mark.startswith(FINGERPRINT) and _HASHED.fullmatch(mark))
+
+    return all(marks and all(fits(name, m) for m in marks) for name, marks in bound.items())
 
 
 def rests_on_values_alone(marks: Iterable[str]) -> bool:
@@ -55,8 +65,10 @@ class RecordIndex:
         ids: Sequence[str],
         read: Callable[[], Iterable[NDArray[Any]]],
         *,
+        subjects: Sequence[str] | None = None,
         were_row_numbers: bool = False,
     ) -> None:
+        self.subject_marks = [subject_mark(key, subject) for subject in subjects or ()]
         self._key, self._ids, self._read = key, ids, read
         self.has_row_numbers = were_row_numbers or all(n == str(row) for row, n in enumerate(ids))
 
@@ -83,12 +95,15 @@ class RecordIndex:
 
     @cached_property
     def _by_fingerprint(self) -> dict[str, list[int]]:
-        rows: dict[str, list[int]] = {}
-        for row, fingerprint in enumerate(self.fingerprints):
-            rows.setdefault(fingerprint, []).append(row)
-        return rows
+        return _rows_by_value(self.fingerprints)
+
+    @cached_property
+    def _by_subject(self) -> dict[str, list[int]]:
+        return _rows_by_value(self.subject_marks)
 
     def rows_of(self, mark: str) -> list[int]:
+        if mark.startswith(SUBJECT):
+            return self._by_subject.get(mark, [])
         if mark.startswith(FINGERPRINT):
             return self._by_fingerprint.get(mark, [])
         row = self._by_name.get(mark.removeprefix(ID))
@@ -97,14 +112,33 @@ class RecordIndex:
     def rows(self, marks: Iterable[str]) -> list[int]:
         return [row for mark in marks for row in self.rows_of(mark)]
 
+    def binding(self, names: Collection[str]) -> Binding:
+        marks = self.bind(names)
+        counts = {name: len(self.rows_of(name)) for name in marks}
+        return Binding(
+            marks, self.has_row_numbers, self.first_rows, counts, bool(self.subject_marks)
+        )
+
     def bind(self, names: Collection[str]) -> Bound:
-        """The marks of those of these records that are here."""
-        named = {name: self._by_name[name] for name in names if name in self._by_name}
-        if self.has_row_numbers:
-            return {name: [self.fingerprints[row]] for name, row in named.items()}
-        bound, rows = {name: [ID + name] for name in named}, set(named.values())
-        for name, row in named.items() if self.fingerprints else ():
-            # Values that someone else has too would take that person's record along.
-            if rows.issuperset(self._by_fingerprint[self.fingerprints[row]]):
-                bound[name].append(self.fingerprints[row])
+        """The marks of those of these records and people that are here."""
+        named = {name: rows for name in names if (rows := self.rows_of(name))}
+        going = {row for rows in named.values() for row in rows}
+        bound: Bound = {}
+        for name, rows in named.items():
+            is_a_person = name.startswith(SUBJECT)
+            marks = bound[name] = [name] if is_a_person else []
+            for row in rows:
+                if not self.has_row_numbers:
+                    marks.append(ID + hash_record_id(self._key, self._ids[row]))
+                if (self.has_row_numbers and not is_a_person) or (
+                    self.first_rows and going.issuperset(self.rows_of(self.fingerprints[row]))
+                ):
+                    marks.append(self.fingerprints[row])
         return bound
+
+
+def _rows_by_value(values: Iterable[str]) -> dict[str, list[int]]:
+    rows: dict[str, list[int]] = {}
+    for row, value in enumerate(values):
+        rows.setdefault(value, []).append(row)
+    return rows

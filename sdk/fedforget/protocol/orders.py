@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from fedforget.protocol.fields import Strict
-from fedforget.protocol.findings import ByModel, Curve
+from fedforget.protocol.findings import ByModel, Curve, Estimate
 from fedforget.protocol.scope import Selection
-from fedforget.protocol.spec import Training
 
 GeneratorNorm = Literal["group", "batch"]
+# What a site's owner can allow beyond weights after real training, and scores over groups.
+Allowance = Literal["gradients", "ascent"]
+ALLOWANCES: tuple[Allowance, ...] = ("gradients", "ascent")
 
 FEWEST_SCORED = 10  # a site withholds any score over fewer records
 FEWEST_IN_GRADIENT = 64  # or all that it holds: a gradient of few records can give them away
@@ -27,8 +29,16 @@ class Bind(Strict):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Find(Strict):
+    """Say how many records have any of these marks."""
+
+    op: Literal["find"] = "find"
+    marks: frozenset[str]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Count(Strict):
-    """Count the records, and say which of the fingerprints in `look_for` are to be forgotten."""
+    """Count the records, and say which of the marks in `look_for` are to be forgotten."""
 
     op: Literal["count"] = "count"
     exclude: Selection
@@ -37,13 +47,21 @@ class Count(Strict):
 
 
 @dataclass(frozen=True, kw_only=True)
+class MeasureInputs(Strict):
+    """The mean and the deviation of each channel, over retained records."""
+
+    op: Literal["measure-inputs"] = "measure-inputs"
+    exclude: Selection
+
+
+@dataclass(frozen=True, kw_only=True)
 class Train(Strict):
     """Train `model` as in an ordinary round, on a `share` of the retained records."""
 
     op: Literal["train"] = "train"
     exclude: Selection
-    training: Training
     seed: int
+    lr: float | None = None  # if not the registered one
     share: float = 1.0
 
 
@@ -59,12 +77,25 @@ class Gradient(Strict):
 
 
 @dataclass(frozen=True, kw_only=True)
+class LocalSteps(Strict):
+    """Take `steps` steps from `model`, which share the records that a `Gradient` would use."""
+
+    op: Literal["local-steps"] = "local-steps"
+    exclude: Selection
+    seed: int
+    start: int
+    count: int
+    steps: int
+    optimizer: Literal["muon", "adam"]
+    rate: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrainHead(Strict):
     """Train `head` on the frozen backbone of `model`. Features are kept under `features_key`."""
 
     op: Literal["train-head"] = "train-head"
     exclude: Selection
-    training: Training
     seed: int
     features_key: str
 
@@ -88,7 +119,7 @@ class Ascend(Strict):
 
 @dataclass(frozen=True, kw_only=True)
 class ScoreRetained(Strict):
-    """The accuracy of each model sent, on up to `most` retained records.
+    """The quality of each model sent, on up to `most` retained records.
 
     With `most_of_a_class`, also each class's recall, under the class's index.
     """
@@ -97,19 +128,34 @@ class ScoreRetained(Strict):
     exclude: Selection
     most: int
     most_of_a_class: int = 0
+    fit_personal: bool = True  # False: of normalisation layers, only measure the statistics
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScoreForgotten(Strict):
-    """The accuracy of each model sent; and, with `calibration`, its membership tests."""
+    """The quality of each model sent; and, with `calibration`, its membership tests."""
 
     op: Literal["score-forgotten"] = "score-forgotten"
     forget: Selection
     most: int
 
 
-TrainingOrder = Train | Gradient | TrainHead | Ascend
-Order = Bind | Count | TrainingOrder | ScoreRetained | ScoreForgotten
+@dataclass(frozen=True, kw_only=True)
+class Replay(Strict):
+    """Repeat an ordinary round from `model`, and say how the recorded `update` compares."""
+
+    op: Literal["replay"] = "replay"
+    exclude: Selection
+    seed: int
+    lr: float | None = None
+    diagnose: bool = True  # False: only say whether it matches, which costs less
+
+
+Descent = Train | Gradient | LocalSteps | TrainHead
+TrainingOrder = Descent | Ascend
+Order = (
+    Bind | Find | Count | MeasureInputs | TrainingOrder | ScoreRetained | ScoreForgotten | Replay
+)
 
 
 @dataclass(frozen=True)
@@ -117,19 +163,39 @@ class Binding(Strict):
     marks: dict[str, list[str]]  # by name, for the records that are there
     has_row_numbers: bool
     first_rows: str | None
+    counts: dict[str, int] = field(default_factory=dict)  # of each name's records
+    has_subjects: bool = False
 
 
 @dataclass(frozen=True)
 class Census(Strict):
     records: int
+    retained: int
+    forgotten: int
+    # A remote site gives these only roughly, but a 0 among the retained is exact.
     retained_by_class: list[int]
     forgotten_by_class: list[int]
     unknown_marks: list[str]
-    copies: list[str]  # of the fingerprints that were looked for
+    copies: list[str]  # of the marks that were looked for
     first_rows: str | None  # one hash of the first records
-    # By channel, over retained records. Empty where those are few.
-    input_mean: list[float]
-    input_deviation: list[float]
+    allows: tuple[Allowance, ...] = ALLOWANCES
+
+
+@dataclass(frozen=True)
+class InputScale(Strict):
+    mean: list[float]
+    deviation: list[float]
+
+
+ReplayFinding = Literal["matches", "rate", "frozen", "noise", "class-weights", "differs"]
+
+
+@dataclass(frozen=True)
+class Replayed(Strict):
+    finding: ReplayFinding
+    distance: float  # of the update from the replays' mean, in multiples of their own spread
+    length: float  # of the update along that mean, as a multiple of the mean's
+    idle: list[str] = field(default_factory=list)  # tensors that only the replays move
 
 
 @dataclass(frozen=True)
@@ -137,7 +203,11 @@ class Summary(Strict):
     flops: int = 0
     examples: int = 0
     steps: int = 0
+    has_subjects: bool = False  # in answer to `Find`: whether it knows whose its records are
     binding: Binding | None = None
     census: Census | None = None
+    input_scale: InputScale | None = None
+    replayed: Replayed | None = None
     scores: dict[str, ByModel] = field(default_factory=dict)
+    drop: Estimate | None = None  # from "original" to "result", on the same records
     curves: dict[str, Curve] = field(default_factory=dict)

@@ -6,7 +6,7 @@ from typing import Literal
 
 from fedforget.protocol.fields import Strict, setting
 
-Method = Literal["auto", "conda", "fedcare", "retrain", "external"]
+Method = Literal["auto", "conda", "fedcare", "retrain", "pipeline", "external"]
 
 TOLERANCE = 0.02
 
@@ -28,7 +28,13 @@ class Common(Strict):
     )
     quorum: float = setting(0.5, "The share of remaining clients that must take part.", gt=0, le=1)
     tolerance: float = setting(
-        TOLERANCE, "The loss of accuracy that may still pass: 0.02 is two points.", gt=0, le=0.5
+        TOLERANCE,
+        "The loss of quality that may still pass: 0.02 is two points, or 2%.",
+        gt=0,
+        le=0.5,
+    )
+    send_to_leaver: bool = setting(
+        False, "Let a remote client that is being forgotten be sent weights, as an edit needs."
     )
 
 
@@ -71,6 +77,13 @@ class RetrainParameters(Common):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PipelineParameters(Common):
+    rounds: int | None = setting(
+        None, "How long the run is. Default: as many as were recorded.", ge=1, le=100_000
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class ExternalParameters(Common):
     checkpoint: str = field(
         metadata={
@@ -81,12 +94,18 @@ class ExternalParameters(Common):
 
 
 Parameters = (
-    AutoParameters | CondaParameters | FedcareParameters | RetrainParameters | ExternalParameters
+    AutoParameters
+    | CondaParameters
+    | FedcareParameters
+    | RetrainParameters
+    | PipelineParameters
+    | ExternalParameters
 )
 PARAMETERS: dict[Method, type[Parameters]] = {
     "auto": AutoParameters,
     "conda": CondaParameters,
     "fedcare": FedcareParameters,
     "retrain": RetrainParameters,
+    "pipeline": PipelineParameters,
     "external": ExternalParameters,
 }

@@ -9,6 +9,7 @@ from fedforget.protocol.fields import Strict, setting
 
 BUILT_IN_ARCHITECTURES = ("cnn", "allcnn", "resnet18-cifar", "resnet8", "mlp")
 TORCHVISION_PREFIX = "torchvision/"
+BUILT_IN_TASKS = ("multiclass", "binary", "multilabel", "regression", "segmentation", "causal-lm")
 
 Dtype = Literal[
     "float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool"
@@ -22,6 +23,19 @@ class TensorSpec(Strict):
     dtype: Dtype
     kind: Literal["parameter", "buffer", "counter"]
     tied_to: str | None = setting(None, "An earlier tensor that this is another name for.")
+    role: Literal["trained", "frozen", "personal"] = setting(
+        "trained", "A frozen tensor never changes, and a personal one stays at each site."
+    )
+    crc32: int | None = setting(None, "Of a frozen tensor's bytes, so that it need not be sent.")
+
+
+@dataclass(frozen=True)
+class InputSpec(Strict):
+    """One keyword of a model that takes several tensors. The shape is that of one record."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: Literal["float32", "int64", "bool"]
 
 
 Manifest = tuple[TensorSpec, ...]
@@ -37,6 +51,25 @@ class Training(Strict):
     weight_decay: float = setting(0.0, "As the torch optimizer takes it.", ge=0)
     batch_size: int = setting(64, "Records in a step.", ge=2)
     local_epochs: int = setting(1, "Passes over a client's records in a round.", ge=1, le=1000)
+    class_weights: tuple[float, ...] | None = setting(
+        None, "One a class. For multilabel, the weight of each label's positives."
+    )
+    label_smoothing: float = setting(0.0, "As torch's cross-entropy takes it.", ge=0, lt=1)
+    dice_weight: float = setting(0.0, "Segmentation: the weight of a soft Dice loss.", ge=0)
+    clip_norm: float | None = setting(None, "The largest norm of a step's gradient.", gt=0)
+    proximal_mu: float = setting(0.0, "FedProx's term is half this times the squared move.", ge=0)
+    augment: str | None = setting(None, "module:function, from and to a batch's (inputs, labels).")
+
+
+@dataclass(frozen=True)
+class Privacy(Strict):
+    """How training protects its clients. With either, only the operator's pipeline may train."""
+
+    secure_aggregation: bool = False
+    differential_privacy: bool = False
+
+    def __bool__(self) -> bool:
+        return self.secure_aggregation or self.differential_privacy
 
 
 @dataclass(frozen=True)
@@ -50,11 +83,41 @@ class ModelSpec(Strict):
     training: Training = Training()
     input_dtype: Literal["float32", "int64"] = "float32"
     head: str | None = None
+    task: str = "multiclass"
+    outputs: int | None = None  # the model's columns, where they are not one a class
+    named_inputs: tuple[InputSpec, ...] = ()  # the first has `input_shape` and `input_dtype`
+
+    @property
+    def exchanged(self) -> Manifest:
+        """The tensors that rounds change, and that stored checkpoints and deltas hold."""
+        return tuple(spec for spec in self.manifest if spec.role == "trained")
+
+    @property
+    def stored_once(self) -> Manifest:
+        return tuple(spec for spec in self.manifest if spec.role != "trained")
+
+    @property
+    def has_personal_tensors(self) -> bool:
+        return any(spec.role == "personal" for spec in self.manifest)
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether each record is of one class."""
+        return self.task in {"multiclass", "binary"}
+
+    @property
+    def record_classes(self) -> int:
+        """Where a task has no classes, all records count as one."""
+        return self.num_classes if self.has_classes else 1
 
 
 def parameter_names(manifest: Manifest) -> list[str]:
     """The trained tensors, each once however many names it has."""
-    return [spec.name for spec in manifest if spec.kind == "parameter" and spec.tied_to is None]
+    return [
+        spec.name
+        for spec in manifest
+        if (spec.kind, spec.role, spec.tied_to) == ("parameter", "trained", None)
+    ]
 
 
 def mismatch(manifest: Manifest, shapes: Mapping[str, Sequence[int]]) -> str | None:

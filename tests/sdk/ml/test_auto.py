@@ -1,4 +1,6 @@
+from collections import defaultdict
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,9 +19,9 @@ from fedforget.ml.methods.retrain import retrain
 from fedforget.ml.models import muon
 from fedforget.ml.models.network import TRAINING_PASSES, Network
 from fedforget.ml.models.records import Records, seeded
-from fedforget.protocol.orders import FEWEST_IN_GRADIENT, Gradient
+from fedforget.protocol.orders import FEWEST_IN_GRADIENT
 from fedforget.protocol.parameters import AutoParameters
-from fedforget.protocol.scope import Scope, Selection
+from fedforget.protocol.scope import Scope
 from fedforget.protocol.spec import Training
 from tests.support.federation import trained
 from tests.support.jobs import ID_KEY, is_exact, job_for, records_scope
@@ -53,14 +55,15 @@ def test_orthogonalising_keeps_directions_and_evens_their_lengths(seed, rows, co
 
 
 def test_a_frozen_layer_does_not_move():
-    for orthogonal in (True, False):
-        assert not muon.direction("w", torch.zeros(3, 5), {}, 1, orthogonal=orthogonal).any()
+    for orthogonal in ({"w": 0}, {}):
+        assert not muon.Optimizer("muon", orthogonal).direction("w", torch.zeros(3, 5), {}, 1).any()
 
 
 @settings(max_examples=40)
 @given(st.lists(st.integers(1, 5000), min_size=1, max_size=30), st.integers(64, 1000))
 def test_each_site_is_asked_for_its_share_and_never_for_a_few_records(sizes, batch):
-    federation = Federation(None, {}, [], Scope(), Scope())
+    federation = Federation(trained().network, {}, [], Scope(), Scope())
+    federation.census = defaultdict(lambda: SimpleNamespace(allows=["gradients"]))
     federation.retained_sizes = held = {f"site-{i}": size for i, size in enumerate(sizes)}
     lockstep, steps = Lockstep(federation, batch, 0), 50
     asked = dict.fromkeys(held, 0)
@@ -75,15 +78,13 @@ def test_each_site_is_asked_for_its_share_and_never_for_a_few_records(sizes, bat
         assert abs(asked[name] - steps * batch * size / sum(sizes)) <= FEWEST_IN_GRADIENT
 
 
-def test_a_site_reads_every_record_in_turn_and_refuses_a_small_gradient():
+def test_a_site_reads_every_record_in_turn():
     records = Records.of(torch.zeros(300, 1), torch.zeros(300))
 
     def rows(start, count):
-        order = Gradient(exclude=Selection(), seed=1, start=start, count=count)
-        return next_records(records, order).rows
+        return next_records(records, 1, start, count).rows
 
     assert (torch.cat([rows(s, 200) for s in (0, 200, 400)]).bincount() == 2).all()
-    assert len(rows(0, 1)) == FEWEST_IN_GRADIENT
 
 
 def test_a_gradient_is_that_of_the_mean_loss(federation):
@@ -138,7 +139,7 @@ def test_it_never_trains_on_what_it_is_to_forget(federation):
 
 def test_it_takes_nothing_from_the_original_but_its_accuracy(federation):
     job = job_for(federation, OSLO)
-    head = {name: 2 * job.original[name] for name in job.network.head_parameter_names}
+    head = {name: 2 * job.original[name] for name in job.network.head.parameter_names}
     twin = job_for(federation, OSLO, original=job.original | head)  # the same predictions
 
     results = [auto(each, AutoParameters()).weights for each in (job, twin)]
@@ -154,7 +155,7 @@ def test_it_keeps_to_its_cap(federation, cap):
 
 
 def test_it_retrains_in_full_when_lockstep_falls_short(federation, monkeypatch):
-    monkeypatch.setattr(fast_retrain, "RATE", 1e-6)
+    monkeypatch.setattr(fast_retrain, "MUON_RATE", 1e-6)
 
     outcome = auto(job_for(federation, OSLO), AutoParameters())
 

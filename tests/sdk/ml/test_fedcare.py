@@ -19,6 +19,7 @@ from fedforget.ml.models.network import Network
 from fedforget.ml.models.projection import without_conflict
 from fedforget.ml.models.records import seeded
 from fedforget.ml.models.weights import flatten, for_computing
+from fedforget.protocol.orders import InputScale
 from fedforget.protocol.parameters import AutoParameters, FedcareParameters
 from fedforget.protocol.scope import Scope
 from tests.support.federation import trained
@@ -48,7 +49,7 @@ def test_the_projection_is_the_nearest_direction_without_conflict(seed, size, sc
 def test_recovery_moves_only_the_head_and_never_back(seed, rounds, architecture):
     federation = trained(architecture, 12)
     job, random = job_for(federation, OSLO, seed=seed), seeded(seed)
-    head = job.network.head_parameter_names
+    head = job.network.head.parameter_names
     unlearned = job.original | {
         name: job.original[name] + 0.3 * torch.randn(job.original[name].shape, generator=random)
         for name in head
@@ -78,7 +79,7 @@ def test_the_generator_fits_any_input(shape):
 
 def test_the_model_agrees_with_its_pseudo_samples(federation):
     network, labels = federation.network, torch.arange(200) % 10
-    weights = train_generator(network, federation.original, "group", ([0.0], [1.0]), 200)
+    weights = train_generator(network, federation.original, "group", InputScale([0.0], [1.0]), 200)
     samples = load_generator(network, weights, "group").sample(labels, seeded(0))
     assert (network.load(federation.original)(samples).argmax(1) == labels).float().mean() > 0.9
     assert samples[labels == 0].std(0).mean() > 0.1

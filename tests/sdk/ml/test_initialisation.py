@@ -44,10 +44,16 @@ class Loaded(nn.Module):
 
 
 def test_what_a_factory_loads_is_drawn_again_or_named():
-    module, unreplaced = build_afresh(Loaded, 0)
+    module = Loaded()
+    names = list(module.state_dict())
+    weights, unreplaced = build_afresh(Loaded, 0, names)
 
     assert sorted(unreplaced) == ["mean", "prototypes"]
-    assert not module.norm.running_mean.any()
-    for layer in (module.trained, module.noisy):
-        assert abs(torch.stack([layer.weight.flatten(), DATA.flatten()]).corrcoef()[0, 1]) < 0.2
-    assert sorted(fixed_tensors(Loaded(), DATA)) == ["frozen.bias", "frozen.weight", "mean"]
+    assert not weights["norm.running_mean"].any()
+    for layer in ("trained.weight", "noisy.weight"):
+        assert abs(torch.stack([weights[layer].flatten(), DATA.flatten()]).corrcoef()[0, 1]) < 0.2
+    assert sorted(fixed_tensors(module, lambda: module(DATA), names)) == [
+        "frozen.bias",
+        "frozen.weight",
+        "mean",
+    ]

@@ -83,6 +83,12 @@ class TensorFile:
             shape
         )
 
+    def read_rows(self, name: str, start: int, stop: int) -> Array:
+        dtype, shape = self.dtype(name), self.shapes[name][1:]
+        offset = self._start_of(name) + start * math.prod(shape) * dtype.itemsize
+        values = np.fromfile(self.path, dtype, (stop - start) * math.prod(shape), offset=offset)
+        return values.reshape(stop - start, *shape)
+
     def values_at(self, name: str, places: Array) -> Array:
         """Of the flat tensor, without reading the rest."""
         count = math.prod(self.shapes[name])
@@ -100,8 +106,8 @@ class TensorFile:
                 file.readinto(chunk.view(np.uint8).data)
                 yield chunk
 
-    def check_finite(self) -> None:
-        for name in self.shapes:
+    def check_finite(self, names: Iterable[str]) -> None:
+        for name in names:
             if not all(np.isfinite(chunk).all() for chunk in self.chunks(name)):
                 raise self.refusal(f"{name} holds NaN or infinity")
 
@@ -127,6 +133,23 @@ def write(
     return write_chunks(layout_of(arrays), lambda name: pieces(arrays[name]), path, metadata)
 
 
+def in_file_order(layout: Layout) -> list[str]:
+    """Wider types first, which keeps each aligned."""
+    return sorted(layout, key=lambda name: (-layout[name][0].itemsize, name))
+
+
+def header_of(layout: Layout, metadata: dict[str, str] | None = None) -> bytes:
+    """For tensors that follow in this order."""
+    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    end = 0
+    for name, (dtype, shape) in layout.items():
+        start, end = end, end + dtype.itemsize * math.prod(shape)
+        header[name] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
 def write_chunks(
     layout: Layout,
     chunks_of: Callable[[str], Iterable[Array]],
@@ -134,14 +157,6 @@ def write_chunks(
     metadata: dict[str, str] | None = None,
 ) -> Hashed:
     """In flat memory, and hashed on the way. The library needs every tensor in memory at once."""
-    names = sorted(layout, key=lambda name: (-layout[name][0].itemsize, name))  # keeps each aligned
-    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
-    end = 0
-    for name in names:
-        dtype, shape = layout[name]
-        start, end = end, end + dtype.itemsize * math.prod(shape)
-        header[name] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+    names = in_file_order(layout)
     values = (chunk.view(np.uint8).data for name in names for chunk in chunks_of(name))
-    return write_hashed(path, chain([len(text).to_bytes(8, "little"), text], values))
+    return write_hashed(path, chain([header_of({n: layout[n] for n in names}, metadata)], values))

@@ -18,6 +18,7 @@ from fedforget_server.core.limits import allowance_of
 from fedforget_server.core.problems import InvalidError, RangeError
 from fedforget_server.core.storage.blobs import Blob, Workspace
 from fedforget_server.core.storage.hashed import Hashed, write_hashed
+from fedforget_server.core.storage.joined import Joined
 from fedforget_server.core.storage.stores import CHUNK, FolderStore
 
 _BINARY = {TENSORS: {"schema": {"type": "string", "format": "binary"}}}
@@ -89,20 +90,21 @@ class Transfer:
         finally:
             arriving.cancel()
 
-    def send(self, blob: Blob, name: str) -> Response:
-        asked, etag = self.request.headers, f'"{blob.sha256}"'
+    def send(self, stored: Blob | Joined, name: str) -> Response:
+        file = stored if isinstance(stored, Joined) else Joined.of(stored)
+        asked, etag = self.request.headers, f'"{file.sha256}"'
         headers = {"ETag": etag, "Accept-Ranges": "bytes", "Cache-Control": "private, no-cache"}
         known = asked.get("if-none-match", "")
         if etag in known or known == "*":
             return Response(status_code=304, headers=headers)
         wanted = asked.get("range", "") if asked.get("if-range", etag) == etag else ""
-        span = byte_range(wanted, blob.size)
-        start, stop = span or (0, blob.size)
+        span = byte_range(wanted, file.size)
+        start, stop = span or (0, file.size)
         if span:
-            headers["Content-Range"] = f"bytes {start}-{stop - 1}/{blob.size}"
+            headers["Content-Range"] = f"bytes {start}-{stop - 1}/{file.size}"
         headers["Content-Length"] = str(stop - start)
         headers["Content-Disposition"] = f'attachment; filename="{name}.safetensors"'
-        chunks = self.backend.store.read(blob.key, start, stop - start)
+        chunks = file.read(self.backend.store, start, stop)
         first = next(chunks)  # a store that is down gives an error, not an empty 200
         body = itertools.chain([first], chunks)
         return StreamingResponse(body, 206 if span else 200, headers, TENSORS)

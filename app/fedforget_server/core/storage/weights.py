@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -21,11 +22,15 @@ def largest_upload(manifest: Manifest) -> int:
 
 
 class WeightsFile:
-    """A file with a model's tensors, in whatever types."""
+    """A file with a model's exchanged tensors, in whatever types. It may have the others too."""
 
     def __init__(self, path: Path, manifest: Manifest, subject: str = "Stored file") -> None:
-        self.file, self.manifest = TensorFile(path, subject), manifest
-        if fault := mismatch(manifest, self.file.shapes):
+        self.file = TensorFile(path, subject)
+        self.manifest = tuple(spec for spec in manifest if spec.role == "trained")
+        self.stored_once = [s for s in manifest if s.role != "trained" and self._has(s)]
+        self._is_whole_model = len(self.manifest) == len(manifest)
+        alone = (replace(spec, tied_to=None) for spec in self.stored_once)
+        if fault := mismatch((*self.manifest, *alone), self.file.shapes):
             raise self.file.refusal(fault)
         self._stored_as = {s.tied_to or s.name: s.name for s in manifest if self._has(s)}
 
@@ -33,8 +38,11 @@ class WeightsFile:
         return spec.name in self.file.shapes
 
     def check_values(self) -> None:
-        self.file.check_finite()
+        self._check_finite()
         self._check_ties_and_types()
+
+    def _check_finite(self) -> None:
+        self.file.check_finite(spec.name for spec in self.manifest if self._has(spec))
 
     def _check_ties_and_types(self) -> None:
         for spec in filter(self._has, self.manifest):
@@ -42,15 +50,20 @@ class WeightsFile:
             if twin != spec.name and not all(
                 map(np.array_equal, self.file.chunks(twin), self.file.chunks(spec.name))
             ):
-                self.file.check_finite()  # NaN differs from itself, and is the better reason
+                self._check_finite()  # NaN differs from itself, and is the better reason
                 raise self.file.refusal(f"{spec.name} is tied to {twin}, but their values differ")
             if spec.kind != "counter" and self.file.dtype(spec.name).kind in "iub":
                 raise self.file.refusal(f"{spec.name} holds integers, not {spec.dtype} values")
 
     @property
     def is_as_registered(self) -> bool:
-        return not self.file.metadata and all(
-            self._has(spec) and self.file.dtype(spec.name) == spec.dtype for spec in self.manifest
+        return (
+            self._is_whole_model
+            and not self.file.metadata
+            and all(
+                self._has(spec) and self.file.dtype(spec.name) == spec.dtype
+                for spec in self.manifest
+            )
         )
 
     def chunks(self, name: str) -> Iterator[Array]:
@@ -82,7 +95,7 @@ class WeightsFile:
             with np.errstate(over="ignore", invalid="ignore"):
                 return tensor_files.write_chunks(layout, chunks, path)
         except InvalidError:
-            self.file.check_finite()
+            self._check_finite()
             raise
 
 
@@ -94,8 +107,8 @@ def _working(spec: TensorSpec) -> str:
 def write_as_registered(
     chunks_of: Callable[[str], Iterable[Array]], manifest: Manifest, path: Path
 ) -> Hashed:
-    """All the model's names, in their registered types."""
-    specs = {spec.name: spec for spec in manifest}
+    """All the names of the exchanged tensors, in their registered types."""
+    specs = {spec.name: spec for spec in manifest if spec.role == "trained"}
 
     def chunks(name: str) -> Iterator[Array]:
         spec = specs[name]
@@ -103,8 +116,11 @@ def write_as_registered(
             is_rounded = spec.kind == "counter" and chunk.dtype.kind not in "iub"
             yield _cast(np.rint(chunk) if is_rounded else chunk, spec.dtype, name)
 
-    layout = {name: (np.dtype(spec.dtype), spec.shape) for name, spec in specs.items()}
-    return tensor_files.write_chunks(layout, chunks, path)
+    return tensor_files.write_chunks(layout_of(specs.values()), chunks, path)
+
+
+def layout_of(specs: Iterable[TensorSpec]) -> tensor_files.Layout:
+    return {spec.name: (np.dtype(spec.dtype), spec.shape) for spec in specs}
 
 
 def _cast(array: Array, dtype: str, name: str) -> Array:

@@ -50,6 +50,7 @@ def sign(
             "granularity": request.granularity,
             "clients": pseudonyms,
             "records": request.record_count,
+            **_people(request),
             "classes": [lineage.model.classes[index] for index in request.classes],
             "commitment": request.scope_commitment,
             "earlier_requests_included": [each for each in job.audited if each != request.id],
@@ -61,6 +62,18 @@ def sign(
     }
     report = statements.Statement(statements.REPORT, result.id, result.sha256, work | claims)
     return statements.sign(report, keys.current(db, backend.settings))
+
+
+def _people(request: UnlearnRequest) -> dict[str, int]:
+    counts = [row.matched for row in request.exclusions if row.names_people]
+    if not counts:
+        return {}
+    return {
+        "people": request.subject_count,
+        "sites": sum(map(bool, counts)),
+        "sites_asked": len(counts),
+        "sites_unanswered": counts.count(None),
+    }
 
 
 def _attempts(db: Session, request: UnlearnRequest) -> int:

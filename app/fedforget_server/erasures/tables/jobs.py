@@ -11,16 +11,17 @@ from fedforget_server.core.storage.blobs import Blob
 
 LEASED: tuple[State, ...] = ("running", "waiting")
 OPEN: tuple[State, ...] = ("queued", *LEASED)
+PARKED = "waiting for the pipeline"  # the stage of a job that no worker has, until its run ends
 
 
 class Job(Table):
-    """One attempt at a request."""
+    """One attempt at a request; or, with none, a check of the model."""
 
     __tablename__ = "jobs"
 
     position: Mapped[int] = mapped_column(primary_key=True)
     id: Mapped[str] = mapped_column(unique=True)
-    request_id: Mapped[str] = mapped_column(ForeignKey("unlearn_requests.id"), index=True)
+    request_id: Mapped[str | None] = mapped_column(ForeignKey("unlearn_requests.id"), index=True)
     model_name: Mapped[str] = mapped_column(ForeignKey("models.name"))
     queue: Mapped[str]
     created_at: Mapped[datetime] = mapped_column(default=now)
@@ -49,6 +50,37 @@ class Job(Table):
     # Fingerprints of records to forget that were also in the hold-out or a probe.
     copies: Mapped[list[str]] = mapped_column(default=list, deferred=True)
     seconds_per_example: Mapped[float | None]
+    check: Mapped[dict[str, Any] | None] = mapped_column(deferred=True)  # settings, then findings
+
+    @property
+    def label(self) -> str:
+        return f"Request {self.request_id}" if self.request_id else "A check"
+
+    @property
+    def is_parked(self) -> bool:
+        return (self.state, self.stage) == ("waiting", PARKED)
+
+
+class PipelineRun(Table):
+    """A retraining that the operator's own system does for a job. Its weights are artifacts."""
+
+    __tablename__ = "pipeline_runs"
+
+    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"), primary_key=True)
+    start_id: Mapped[str | None] = mapped_column(
+        ForeignKey("checkpoints.id")
+    )  # None: fresh weights
+    kept: Mapped[list[str]]  # tensors that fresh weights did not replace
+    withheld: Mapped[list[int]]  # the exclusions that every round has to keep
+    # For each client that loses records: how many it had trained on, and how many its site keeps.
+    counts: Mapped[dict[str, Any]]
+    rounds_due: Mapped[int]
+    rounds_done: Mapped[int] = mapped_column(default=0)
+    clients: Mapped[list[str]] = mapped_column(default=list)
+    staged_sha256: Mapped[str | None]  # of uploads: the next round's result, and the last one's
+    last_sha256: Mapped[str | None]
+    trusted_rounds: Mapped[int] = mapped_column(default=0)
+    finished: Mapped[bool] = mapped_column(default=False)
 
 
 class Artifact(Table):

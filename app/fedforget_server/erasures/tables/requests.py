@@ -25,6 +25,8 @@ class UnlearnRequest(Table):
     granularity: Mapped[Granularity] = mapped_column(String)
     clients: Mapped[list[str]]
     record_count: Mapped[int]
+    subject_count: Mapped[int] = mapped_column(default=0)
+    is_for_every_site: Mapped[bool] = mapped_column(default=False)  # people, and no `client`
     classes: Mapped[list[int]]
     scope_digest: Mapped[str] = mapped_column(index=True)  # equal for the same data; never shown
     scope_commitment: Mapped[str]

@@ -1,9 +1,11 @@
 from datetime import datetime
+from itertools import chain
 from typing import Literal
 
 from sqlalchemy import ForeignKey, String
 from sqlalchemy.orm import Mapped, mapped_column
 
+from fedforget.protocol.marks import SUBJECT
 from fedforget.protocol.scope import Scope
 from fedforget_server.core.database import Table, now
 
@@ -23,8 +25,10 @@ class Exclusion(Table):
     since: Mapped[datetime] = mapped_column(default=now)
 
     client: Mapped[str | None]
-    # Each record's marks, by its name. They are None until the record's site has found it.
+    # Each record's or person's marks, by its name. They are None until the site has found it, and
+    # empty for a person of whom the site has no record.
     records: Mapped[dict[str, list[str] | None] | None]
+    matched: Mapped[int | None]  # for people: how many records the site has, once it has said
     classes: Mapped[list[int]] = mapped_column(default=list)
 
     holds_training: Mapped[bool] = mapped_column(default=False)
@@ -38,8 +42,13 @@ class Exclusion(Table):
             return Scope(classes=frozenset(self.classes))
         if self.records is None:
             return Scope(clients=frozenset([self.client]))
-        marks = (mark for name, bound in self.records.items() for mark in bound or [name])
-        return Scope(records={self.client: frozenset(marks)})
+        named = ([name] if bound is None else bound for name, bound in self.records.items())
+        marks = frozenset(chain.from_iterable(named))
+        return Scope(records={self.client: marks} if marks else {})
+
+    @property
+    def names_people(self) -> bool:
+        return next(iter(self.records or ()), "").startswith(SUBJECT)
 
     @property
     def unbound(self) -> list[str]:

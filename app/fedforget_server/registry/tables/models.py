@@ -4,12 +4,13 @@ from functools import cached_property
 from typing import Any
 
 from pydantic import TypeAdapter
-from sqlalchemy import ForeignKey, UniqueConstraint
-from sqlalchemy.orm import Mapped, mapped_column
+from sqlalchemy import ForeignKey, String, UniqueConstraint
+from sqlalchemy.orm import Mapped, mapped_column, relationship
 
-from fedforget.protocol.api.models import Logits
-from fedforget.protocol.spec import ModelSpec
+from fedforget.protocol.api.models import Logits, PrivacySign
+from fedforget.protocol.spec import ModelSpec, Privacy
 from fedforget_server.core.database import Table, new_id, now
+from fedforget_server.core.storage.blobs import Blob
 
 SPEC = TypeAdapter(ModelSpec)
 
@@ -23,6 +24,11 @@ class Model(Table):
     classes: Mapped[list[str]]
     clean_start: Mapped[bool]
     data_free: Mapped[list[str]] = mapped_column(default=list)
+    stored_privacy: Mapped[dict[str, Any] | None]  # None until the operator has said
+    privacy_sign: Mapped[PrivacySign | None] = mapped_column(
+        String
+    )  # the first that a round showed
+    frozen_key: Mapped[str | None] = mapped_column(ForeignKey("blobs.key"), index=True)
     keep_deltas: Mapped[bool] = mapped_column(default=True)
     id_key: Mapped[str] = mapped_column(default=lambda: secrets.token_hex(32))
     head_checkpoint_id: Mapped[str | None]
@@ -31,6 +37,12 @@ class Model(Table):
     # The way back from each of the latest promotions: see `base_check`.
     ways_back: Mapped[list[dict[str, Any]]] = mapped_column(default=list, deferred=True)
     watched_checkpoint_id: Mapped[str | None]  # the last head that was searched for relearning
+
+    frozen: Mapped[Blob | None] = relationship(lazy="joined")
+
+    @property
+    def privacy(self) -> Privacy | None:
+        return None if self.stored_privacy is None else Privacy(**self.stored_privacy)
 
     @cached_property
     def spec(self) -> ModelSpec:
@@ -49,6 +61,9 @@ class Client(Table):
     examples: Mapped[float] = mapped_column(default=0)
     agent_seen_at: Mapped[datetime | None]
     acknowledged: Mapped[list[int]] = mapped_column(default=list)  # ids of exclusions
+    acknowledged_records: Mapped[int | None]  # how many it said that it then trains on
+    # What its last replay of a recorded round found, and on which version of its data.
+    replayed: Mapped[dict[str, Any] | None]
     # One hash of the first records of its agent's file: as it is now, and as it was trained on.
     first_rows: Mapped[str | None]
     trained_first_rows: Mapped[str | None]

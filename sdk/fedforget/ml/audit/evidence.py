@@ -2,14 +2,12 @@
 
 from dataclasses import dataclass, field, replace
 
-from torch import Tensor
-
-from fedforget.ml.audit import classes, rules
+from fedforget.ml.audit import classes, probes, rules
 from fedforget.ml.audit.rules import Subject
 from fedforget.ml.federation.context import JobContext
-from fedforget.ml.federation.rounds import MOST_SCORED, over_all
-from fedforget.ml.measures import membership, statistics
-from fedforget.ml.models.records import Records, seeded
+from fedforget.ml.federation.rounds import MOST_SCORED
+from fedforget.ml.measures import membership
+from fedforget.ml.models.records import Records
 from fedforget.ml.models.weights import Weights
 from fedforget.protocol import orders
 from fedforget.protocol.findings import Accuracy, ByModel, Check
@@ -19,6 +17,11 @@ from fedforget.protocol.scope import Selection
 NO_HOLDOUT = "There is no hold-out to compare with. Upload one, or retrain."
 NO_SITES = "Too few remaining sites took part to train a reference. Add sites, or retrain."
 NO_RECORDS = "The records to forget were out of reach. Upload them or start their site, or retrain."
+NOT_SENT = (
+    "The client that leaves is remote, and was sent no new weights, so its records could not be "
+    "tested. Retrain, or file the request with the parameter send_to_leaver."
+)
+PERSONAL = "With personal tensors, a hold-out is no fair comparison for a site's records. Retrain."
 TOO_FEW = "There are too few records to test, or to compare with. Retraining would settle it."
 
 
@@ -34,15 +37,15 @@ class Evidence:
     def __post_init__(self) -> None:
         self.federation, self.network = self.job.federation, self.job.network
         self.pair = {name: self.models[name] for name in ("original", "result")}
-        self.logits = self._logits(self.holdout) if self.holdout else {}
-
-    def _logits(self, records: Records) -> dict[str, Tensor]:
-        return {name: self.network.logits(model, records) for name, model in self.models.items()}
+        models, holdout = self.models.items(), self.holdout
+        self.scored = (
+            {n: self.network.score(model, holdout) for n, model in models} if holdout else {}
+        )
 
     @property
     def _lacking(self) -> str | None:
         if self.holdout is None:
-            return NO_HOLDOUT
+            return PERSONAL if self.network.spec.has_personal_tensors else NO_HOLDOUT
         return None if "reference" in self.models else NO_SITES
 
     def test_records(self) -> None:
@@ -50,7 +53,8 @@ class Evidence:
         forget, census = self.federation.forget, self.federation.census
         inputs = dict(self.models)
         if self.holdout:
-            inputs["calibration"] = membership.calibrate(self.logits, self.holdout.labels)
+            tables = {n: self.network.task.membership_table(s) for n, s in self.scored.items()}
+            inputs["calibration"] = membership.calibrate(tables, self.holdout.labels)
 
         def named(client: str) -> orders.Order:
             own = forget.at(client)
@@ -67,24 +71,23 @@ class Evidence:
                 for check in rules.record_checks(client, scores)
             ]
             if client not in replies:
-                untested: str | None = NO_RECORDS
+                is_shielded = client in census and self.federation.is_shielded(client)
+                untested: str | None = NOT_SENT if is_shielded else NO_RECORDS
             elif scores.keys() & rules.MEMBERSHIP_RULES:
                 untested = None
             else:
                 untested = (self._lacking if scores else None) or TOO_FEW
             self.subjects[Subject("client", client)] = untested
-            if scores:
+            if "accuracy" in scores:
                 self.forgotten_accuracy[client] = scores["accuracy"]
-        holders = [
-            c for c in census.keys() - forget.named_clients if any(census[c].forgotten_by_class)
-        ]
+        holders = [c for c in census.keys() - forget.named_clients if census[c].forgotten]
         most = MOST_SCORED // max(len(holders), 1)
         for client, reply in self.federation.ask(
             holders,
             lambda name: orders.ScoreForgotten(forget=forget.at(name), most=most),
             self.pair,
         ):
-            if reply.summary.scores:
+            if "accuracy" in reply.summary.scores:
                 self.forgotten_accuracy[client] = reply.summary.scores["accuracy"]
 
     def test_class(self, label: int) -> None:
@@ -97,7 +100,7 @@ class Evidence:
             self.subjects[subject] = TOO_FEW
             return
         recall, output = (
-            {name: test(logits, holdout.labels, label) for name, logits in self.logits.items()}
+            {name: test(each.logits, holdout.labels, label) for name, each in self.scored.items()}
             for test in (classes.recall, classes.output_auc)
         )
         self.checks.append(subject.judged("class-recall", recall, rules.RECALL_RULE))
@@ -111,27 +114,29 @@ class Evidence:
             self.checks.append(subject.reported("class-features", measured))
 
     def test_probe(self, name: str, probe: Records) -> None:
-        sample = probe.sample(MOST_SCORED, seeded(0))
-        scores = statistics.accuracies(self._logits(sample), sample.labels)
-        rule = rules.probe_rule(scores, self.network.spec.num_classes)
+        spec, unseen = self.network.spec, {n: each.margins for n, each in self.scored.items()}
+        if spec.has_personal_tensors or not (spec.has_classes or unseen):
+            self.subjects[Subject("probe", name)] = self._lacking
+            return
+        scores = {
+            each: probes.match_rate(self.network, model, probe, unseen.get(each))
+            for each, model in self.models.items()
+        }
+        rule = rules.probe_rule(scores, 1 / spec.num_classes if spec.has_classes else 0)
         self.checks.append(Subject("probe", name).judged("probe", scores, rule))
 
     def accuracy(self) -> Accuracy:
-        most = int(min(MOST_SCORED, max(self.federation.round_examples / 3, 100)))
-        retained = self.federation.retained_accuracy(self.pair, most)
-        test, by_class = {}, {}
-        if self.holdout:
-            labels = self.holdout.labels
-            test = statistics.accuracies(self.logits, labels)
-            right = {name: statistics.is_right(z, labels) for name, z in self.logits.items()}
-            by_class = {
-                str(label): {n: statistics.rate_of(r[labels == label]) for n, r in right.items()}
-                for label in labels.unique().tolist()
-            }
+        federation, task = self.federation, self.network.task
+        most = int(min(MOST_SCORED, max(federation.round_examples / 3, 100)))
+        retained = federation.retained_quality(self.pair, most)
+        test = {name: e for name, each in self.scored.items() if (e := task.estimate(each))}
+        by_class: dict[str, ByModel] = {}
+        for name, each in self.scored.items():
+            for label, estimate in task.group_estimates(each).items():
+                by_class.setdefault(str(label), {})[name] = estimate
         forgotten = {
             client: {name: scores[name] for name in self.pair}
             for client, scores in self.forgotten_accuracy.items()
         }
-        return Accuracy(
-            test, over_all(retained), over_all(forgotten), by_class, retained, forgotten
-        )
+        pooled = federation.over_all(retained), federation.over_all(forgotten)
+        return Accuracy(test, *pooled, by_class, retained, forgotten)

@@ -4,7 +4,7 @@ The yardstick is always the original. A loss past the tolerance passes only wher
 what the erased data was worth.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from statistics import NormalDist
 
@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from fedforget.ml.federation import utility
-from fedforget.ml.federation.rounds import MOST_SCORED, Federation, over_all
+from fedforget.ml.federation.rounds import MOST_SCORED, Federation
 from fedforget.ml.measures import statistics
 from fedforget.ml.models.records import Records
 from fedforget.ml.models.weights import Weights
+from fedforget.ml.tasks.base import Scored
 from fedforget.protocol.findings import (
-    ByModel,
     ClassLoss,
     ClassMeasure,
     Estimate,
@@ -28,7 +28,7 @@ from fedforget.protocol.orders import FEWEST_SCORED
 
 # Each is a multiple of the tolerance on overall accuracy, so that one setting moves them all.
 SURELY_UNDER = 2  # for the top of the overall interval
-RANKING_TOLERANCE, RECALL_TOLERANCE = 1, 5
+RANKING_TOLERANCE, OVERLAP_TOLERANCE, RECALL_TOLERANCE = 1, 2.5, 5
 # Honest retrainings put the border between like classes in different places, with one class gaining
 # what another loses. While the mean recall is kept, a class may lose this much of its own.
 TRADED_RECALL = 12.5
@@ -47,9 +47,10 @@ class Yardstick:
         self, federation: Federation, original: Weights, holdout: Records | None, tolerance: float
     ) -> None:
         self.federation, self.original, self.tolerance = federation, original, tolerance
+        self.task, self.has_classes = federation.network.task, federation.network.spec.has_classes
         self.kept, self.lost = utility.class_counts(federation)
         # Only when every site has answered is it known that nothing of a class stays.
-        gone = (self.kept == 0) & (self.lost > 0) & (not federation.unreachable)
+        gone = (self.kept == 0) & (self.lost > 0) & (not federation.unreachable) & self.has_classes
         erased = federation.exclude.classes
         self.without_records = frozenset(gone.nonzero().flatten().tolist()) - erased
         self.classes = sorted(set(range(len(gone))) - erased - self.without_records)
@@ -61,13 +62,13 @@ class Yardstick:
     def judge(
         self,
         result: Weights,
-        logits: Mapping[str, Tensor],
+        scored: Mapping[str, Scored],
         control: Callable[[], Weights | None] | None,
     ) -> Utility | None:
-        """`logits` are on the hold-out. `control` trains as the result did, but with the data."""
+        """`scored` is on the hold-out. `control` trains as the result did, but with the data."""
         if self.is_on_holdout:
-            drops = self._drops(logits["original"], logits["result"])
-            judged: Utility | None = self._utility("hold-out", *drops)
+            drops = self._drops(scored["original"], scored["result"])
+            judged = self._utility("hold-out", *drops) if drops else None
         else:
             judged = self._compare_at_sites(result)
         if judged is None or control is None or not self._could_be_the_data(judged):
@@ -75,10 +76,12 @@ class Yardstick:
         if (weights := control()) is None:
             return judged
         if self.holdout and self.is_on_holdout:
-            outputs = self.federation.network.logits(weights, self.holdout)
-            overall, by_class = self._drops(logits["original"], outputs)
+            drops = self._drops(
+                scored["original"], self.federation.network.score(weights, self.holdout)
+            )
         else:
-            overall, by_class = self._drops_at_sites(weights) or (judged.drop, {})
+            drops = self._drops_at_sites(weights)
+        overall, by_class = drops or (judged.drop, {})
         judged = replace(judged, control_drop=overall)
         return replace(judged, outcome="explained") if self._recovers(judged, by_class) else judged
 
@@ -89,10 +92,16 @@ class Yardstick:
             return replace(judged, outcome="unclear")  # what they alone taught would not show
         return judged or None
 
-    def _drops(self, before: Tensor, after: Tensor) -> tuple[Estimate, Drops]:
-        assert self.holdout
-        labels = self.holdout.labels[self.is_judged]
-        pair = before[self.is_judged], after[self.is_judged]
+    def _drops(self, before: Scored, after: Scored) -> tuple[Estimate, Drops] | None:
+        before, after = before[self.is_judged], after[self.is_judged]
+        if (overall := self.task.drop(before, after)) is None:
+            return None
+        if self.has_classes:
+            return overall, self._class_drops((before.logits, after.logits), before.observed[1])
+        by_group = self.task.group_drops(before, after).items()
+        return overall, {(label, self.task.group_measure): drop for label, drop in by_group}
+
+    def _class_drops(self, pair: tuple[Tensor, Tensor], labels: Tensor) -> Drops:
         right = [statistics.is_right(logits, labels) for logits in pair]
         scores = [logits[:, self.classes].double().nan_to_num(0).log_softmax(1) for logits in pair]
         drops: Drops = {}
@@ -100,30 +109,32 @@ class Yardstick:
             own = labels == label
             if (count := int(own.sum())) >= FEWEST_SCORED:
                 self._recall[label] = float(right[0][own].float().mean())
-                drops[label, "recall"] = utility.weighted_drop(
+                drops[label, "recall"] = statistics.weighted_drop(
                     right[0][own], right[1][own], torch.ones(count)
                 )
                 if len(labels) - count >= FEWEST_SCORED:
                     drops[label, "ranking"] = statistics.auc_drop(
                         scores[0][:, column], scores[1][:, column], own
                     )
-        return utility.weighted_drop(right[0], right[1], torch.ones(len(labels))), drops
+        return drops
 
     def _drops_at_sites(self, weights: Weights) -> tuple[Estimate, Drops] | None:
         pair = {"original": self.original, "result": weights}
         by_client = self.federation.retained_scores(pair, MOST_SCORED, MOST_OF_A_CLASS)
 
-        def drop(name: str) -> Estimate | None:
-            told: ByModel = over_all({c: s[name] for c, s in by_client.items() if name in s})
-            if told and name.isdecimal():
-                self._recall[int(name)] = told["original"].value
-            return utility.unpaired_drop(told["original"], told["result"]) if told else None
-
-        overall = drop("accuracy")
-        by_class: Drops = {
-            (label, "recall"): e for label in self.classes if (e := drop(str(label)))
-        }
-        return (overall, by_class) if overall else None
+        by_class: Drops = {}
+        for label in self.classes:
+            told = [
+                each.scores[str(label)] for each in by_client.values() if str(label) in each.scores
+            ]
+            if told:
+                before, after = (
+                    statistics.pooled(scores[name] for scores in told) for name in pair
+                )
+                self._recall[label] = before.value
+                by_class[label, "recall"] = statistics.unpaired_drop(before, after)
+        drops = [each.drop for each in by_client.values() if each.drop]
+        return (statistics.weighted_mean(drops), by_class) if drops else None
 
     def _utility(self, measured_on: MeasuredOn, overall: Estimate, by_class: Drops) -> Utility:
         recalls = [drop.value for (_, measure), drop in by_class.items() if measure == "recall"]
@@ -134,22 +145,35 @@ class Yardstick:
             if (corrected := _corrected(drop, len(by_class))).low
             > (allowed := self._allowed(label, measure, is_a_trade))
         ]
+        judged_groups = {label for label, _ in by_class}
         judged = Utility(
             measured_on,
             overall,
             self.tolerance,
             "kept",
             losses,
-            [str(label) for label in self.classes if (label, "recall") not in by_class],
+            [str(label) for label in self._groups if label not in judged_groups],
             [str(label) for label in sorted(self.without_records)],
         )
         if losses or overall.low > self.tolerance:
             return replace(judged, outcome="damaged")
         return judged if self._is_within(overall) else replace(judged, outcome="unclear")
 
+    @property
+    def _groups(self) -> Sequence[int]:
+        """The classes, labels or structures that must not be lost. A mask's background is none."""
+        spec = self.federation.network.spec
+        return (
+            self.classes
+            if self.has_classes
+            else range(spec.task == "segmentation", spec.num_classes)
+        )
+
     def _allowed(self, label: int, measure: ClassMeasure, is_a_trade: bool) -> float:
-        if measure == "ranking":
-            return self.tolerance * RANKING_TOLERANCE
+        if measure != "recall":
+            return self.tolerance * (
+                RANKING_TOLERANCE if measure == "ranking" else OVERLAP_TOLERANCE
+            )
         traded = TRADED_RECALL * self._recall[label] if is_a_trade else 0
         return self.tolerance * max(RECALL_TOLERANCE, traded)
 
@@ -164,7 +188,8 @@ class Yardstick:
         share = self.lost / (self.kept + self.lost).clamp(min=1)
         overall = self.lost[self.classes].sum() / (self.kept + self.lost)[self.classes].sum()
         return judged.drop.value <= self.tolerance + MOST_WORTH * float(overall) and all(
-            loss.drop.low <= loss.tolerance + MOST_WORTH * float(share[int(loss.label)])
+            loss.drop.low
+            <= loss.tolerance + MOST_WORTH * float(share[int(loss.label) * self.has_classes])
             for loss in judged.class_losses
         )
 

@@ -4,15 +4,18 @@ Most of what FedAvg spends on unlike clients is lost as they drift apart. Short 
 together, and momentum at the server carries what their short runs cannot build up.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 from fedforget.ml.federation.context import JobContext
+from fedforget.ml.federation.lockstep import LOCAL_STEPS, Lockstep, Position, least_batch
 from fedforget.ml.federation.replies import DivergedError
 from fedforget.ml.federation.rounds import Federation, QuorumError
-from fedforget.ml.models.network import derive_seed
-from fedforget.ml.models.weights import Weights, flatten, with_vector
+from fedforget.ml.models.devices import derive_seed
+from fedforget.ml.models.training import train_locally
+from fedforget.ml.models.weights import Weights, flatten, is_finite, with_vector
 from fedforget.protocol.spec import Training
 
 REFERENCE_ROUNDS = 2.75  # of compute: with relapse and scoring, an audit stays under six
@@ -23,24 +26,62 @@ GAIN = 0.7
 MOST_SPEED_UP = 5
 WARM_UP_EXCHANGES = 3
 COOL_DOWN_SHARE = 0.4
+LOCAL_EXCHANGES, LOCAL_RATE = 4, 0.05
+FEWEST_ON_HOLDOUT, STEPS_ON_HOLDOUT = 100, 100
 
 
 def train_reference(job: JobContext, *, fresh: bool) -> Weights | None:
     """From the declared start, unless `fresh` or there is none. None if sites cannot train one."""
     federation, seed = job.federation, derive_seed(job.seed, "audit")
     fresh = fresh or job.declared_start is None
+    if federation.privacy:
+        return _on_the_holdout(job, fresh)
     if not federation.retained_sizes or not federation.has_quorum:
         return None
 
     def train() -> Weights:
         report = partial(job.report, "auditing: training a reference")
         start = job.fresh("audit") if fresh else job.from_declared_start()
+        if federation.guarded:
+            return _within_policy(federation, start, seed)
         return train_in_short_rounds(federation, start, REFERENCE_ROUNDS, seed, report)
 
     try:
         return job.cached("reference", f"{'fresh' if fresh else 'declared'}-{seed}", train)
     except (QuorumError, DivergedError):  # which shows nothing, and must not be read as clean
         return None
+
+
+def _on_the_holdout(job: JobContext, fresh: bool) -> Weights | None:
+    """No site of a private model is asked to train."""
+    records, network = job.spare_holdout, job.network
+    if records is None or len(records) < FEWEST_ON_HOLDOUT:
+        return None
+    training = network.spec.training
+    epochs = math.ceil(STEPS_ON_HOLDOUT / math.ceil(len(records) / training.batch_size))
+    start = job.fresh("audit") if fresh else job.from_declared_start()
+    weights = train_locally(
+        network, start, records, replace(training, local_epochs=epochs), job.seed
+    )
+    return weights if is_finite(weights) else None
+
+
+def _within_policy(federation: Federation, weights: Weights, seed: int) -> Weights:
+    """A short round is nearly a gradient of few records, which a remote site does not send."""
+    if not federation.can_take_local_steps:
+        for done in range(math.ceil(REFERENCE_ROUNDS)):
+            like = federation.late_round(done)
+            weights = federation.train_round(weights, like, derive_seed(seed, done))
+        return weights
+    records = REFERENCE_ROUNDS * federation.retraining_examples(1)
+    batch = max(round(records / LOCAL_EXCHANGES / LOCAL_STEPS), least_batch(federation))
+    training = federation.network.spec.training
+    is_adam = training.optimizer != "sgd"
+    lockstep = Lockstep(federation, batch, seed, "adam" if is_adam else "muon")
+    at, top = Position(weights, weights), 2 * training.lr if is_adam else LOCAL_RATE
+    for done in range(LOCAL_EXCHANGES):
+        lockstep.exchange(at, top * (1 - done / LOCAL_EXCHANGES))
+    return at.weights
 
 
 def momentum_reached(training: Training, steps: float) -> float:

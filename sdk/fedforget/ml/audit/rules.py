@@ -10,6 +10,8 @@ MEMBERSHIP_RULES = {
     "implausible-labels": Rule(found_above=0.25, clear_below=0.18, clear_value=0.08),
     "calibrated-membership": Rule(found_above=0.55, clear_below=0.62, clear_value=0.53),
 }
+# For a start that is tested without a reference. A site's records may simply be easy, hence high.
+LOSS_RULE = Rule(found_above=0.65, clear_below=0.65, clear_value=0.65)
 RECALL_RULE = Rule(found_above=0.10, clear_below=0.30, clear_value=0.01)
 OUTPUT_SHARE = 0.7  # of the way from the reference's AUC to the original's
 LEAST_OUTPUT_GAP = 0.2  # of the way from the reference's AUC to 1
@@ -69,8 +71,8 @@ def record_checks(client: str, scores: Mapping[str, ByModel]) -> list[Check]:
     labels = checks.get("implausible-labels")
     if labels and labels.outcome != "no-signal":
         # Such labels can be pushed just past the boundary, with the lesson still in the weights.
-        margins = checks["implausible-margins"]
-        if any(estimate.value > LINGERING_ABOVE for estimate in _after(margins.scores)):
+        margins = checks.get("implausible-margins")
+        if margins and any(estimate.value > LINGERING_ABOVE for estimate in _after(margins.scores)):
             checks[margins.test] = replace(margins, outcome="unclear")
     elif overdone := checks.get("over-forgetting"):
         # Not judged beside wrong labels, on which an honest model scores low too.
@@ -90,11 +92,11 @@ def output_rule(scores: ByModel) -> Rule:
     return Rule(threshold, threshold, threshold)
 
 
-def probe_rule(scores: ByModel, num_classes: int) -> Rule:
+def probe_rule(scores: ByModel, chance: float) -> Rule:
     reference = scores.get("reference")
     # A reference that matches most of a probe has been taught it too, and is no excuse.
     unseen = min(reference.high, MOST_PROBE_EXCUSE) if reference else 0
-    threshold = max(unseen, 1 / num_classes) + PROBE_SLACK
+    threshold = max(unseen, chance) + PROBE_SLACK
     return Rule(threshold, threshold, threshold)
 
 

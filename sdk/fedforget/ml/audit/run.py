@@ -10,11 +10,11 @@ from fedforget.ml.federation.context import JobContext
 from fedforget.ml.federation.ledger import Ledger
 from fedforget.ml.federation.replies import DivergedError
 from fedforget.ml.federation.rounds import QuorumError
-from fedforget.ml.models.network import derive_seed
+from fedforget.ml.models.devices import derive_seed
 from fedforget.ml.models.records import Records
 from fedforget.ml.models.weights import Weights
 from fedforget.protocol.assumptions import CLEAN_START, MODEL_CODE
-from fedforget.protocol.findings import Assumption, Check, Findings, NotRun
+from fedforget.protocol.findings import ACCURACY, Assumption, Check, Findings, NotRun
 from fedforget.protocol.orders import FEWEST_SCORED
 from fedforget.protocol.parameters import TOLERANCE
 from fedforget.protocol.provenance import exposure
@@ -41,10 +41,12 @@ def audit(
     tolerance: float = TOLERANCE,
     control: Callable[[], Weights | None] | None = None,
     classes: Sequence[str] = (),
+    absent: int | None = None,
 ) -> Findings:
     """`ledger` is what went into the result. Without one, that may have been anything.
 
     `given` are the assumptions that only the caller knows of. For `control`, see `Yardstick`.
+    `absent` is how many remaining clients the result lacks, if not those that are out of reach.
     """
     ledger, federation = ledger or Ledger({"upload"}), job.federation
     provenance = ledger.provenance(job.start.provenance if job.start else ())
@@ -54,7 +56,7 @@ def audit(
         evidence = _gather(job, result, holdout, probes, exact)
         accuracy, models = evidence.accuracy(), evidence.models
         yardstick = Yardstick(federation, job.original, holdout, tolerance)
-        kept = yardstick.judge(result, evidence.logits, control if exact else None)
+        kept = yardstick.judge(result, evidence.scored, control if exact else None)
         assumed, of_the_start = _assumptions(job, ledger, holdout, probes, exact)
     assumed = list(dict.fromkeys([*assumed, *given]))
     outcome, reasons = verdict.decide(
@@ -63,8 +65,9 @@ def audit(
         kept,
         assumed,
         exact=exact,
-        absent=len(federation.unreachable),
+        absent=len(federation.unreachable) if absent is None else absent,
         classes=classes,
+        measure=job.network.task.measure,
     )
     not_run = [
         NotRun("membership and class tests, in full", why)
@@ -75,10 +78,13 @@ def audit(
         not_run.append(NotRun("relapse", why if exact else "There was no test to repeat after it."))
     if not probes:
         not_run.append(NotRun("backdoor probes", "None was uploaded."))
-    if kept and kept.measured_on != "hold-out":
-        not_run.append(NotRun("how well each class is ranked", "There is no hold-out."))
+    if kept and kept.measured_on != "hold-out" and job.network.spec.num_classes:
+        not_run.append(NotRun("how well each class is ranked", "No hold-out could be used."))
     checks = evidence.checks + of_the_start
-    return Findings(outcome, exact, reasons, kept, checks, accuracy, not_run + NEVER_RUN, assumed)
+    measure = job.network.task.measure
+    return Findings(
+        outcome, exact, reasons, kept, checks, accuracy, not_run + NEVER_RUN, assumed, measure
+    )
 
 
 def _gather(
@@ -116,7 +122,7 @@ def _assumptions(
     if job.declared_start and (CLEAN_START in assumed or not exact):
         tested, checks = assumptions.test_declared_start(job, holdout, probes)
         assumed = [tested, *(each for each in assumed if each != CLEAN_START)]
-    if job.federation.census:
+    if job.federation.census or ledger.kept:
         assumed += assumptions.of_fixed_tensors(job, ledger)
     if exact and ":" in job.network.spec.architecture:
         assumed.append(MODEL_CODE)
@@ -127,20 +133,23 @@ def _enough_of_the_holdout(job: JobContext) -> Records | None:
     if job.holdout is None:
         return None
     affordable = min(job.federation.round_examples / 2 or MOST_HOLDOUT, MOST_HOLDOUT)
-    classes = job.network.spec.num_classes
+    classes = max(job.network.spec.num_classes, 1)
+    if job.network.task.measure != ACCURACY:  # rare events, or heavy tails, need all there is
+        affordable = MOST_HOLDOUT
     wanted = max(affordable, HOLDOUT_PER_CLASS * classes, LEAST_HOLDOUT)
     return job.holdout[: int(min(wanted, MOST_LOGITS / classes))]
 
 
 def _has_something_to_test(job: JobContext) -> bool:
-    counts = (sum(census.forgotten_by_class) for census in job.federation.census.values())
-    return bool(job.federation.forget.classes) or max(counts, default=0) >= FEWEST_SCORED
+    federation = job.federation
+    counts = (c.forgotten for n, c in federation.census.items() if not federation.is_shielded(n))
+    return bool(federation.forget.classes) or max(counts, default=0) >= FEWEST_SCORED
 
 
 def _reference_and_relapse(job: JobContext, result: Weights, exact: bool) -> dict[str, Weights]:
     """A model that never saw the data, and the result after a little ordinary training."""
     federation, reference = job.federation, train_reference(job, fresh=False)
-    if reference is None or exact:
+    if reference is None or exact or federation.privacy:
         return {"reference": reference} if reference else {}
     try:
         for done in range(RELAPSE_ROUNDS):

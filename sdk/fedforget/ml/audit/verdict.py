@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 
 from fedforget.ml.audit.rules import MEMBERSHIP_RULES, PROOFS, Subject
-from fedforget.protocol.findings import Assumption, Check, Utility, Verdict
+from fedforget.protocol.findings import ACCURACY, Assumption, Check, Measure, Utility, Verdict
 from fedforget.protocol.spec import listed
 
 # The tests that can find data in weights that are said never to have seen it. An unseen class can
 # stand out to an honest model, so `class-output` is not among them.
 CONTRADICTIONS = {*MEMBERSHIP_RULES, "class-recall", "probe"}
+CLASS_MEASURES = {"recall": "recall", "ranking": "AUROC", "overlap": "Dice"}
 
 
 def decide(
@@ -20,6 +21,7 @@ def decide(
     exact: bool,
     absent: int = 0,
     classes: Sequence[str] = (),
+    measure: Measure = ACCURACY,
 ) -> tuple[Verdict, list[str]]:
     """`subjects` are all that must be cleared, each with the reason if it could not be tested.
 
@@ -32,11 +34,13 @@ def decide(
     ]
     doubts += _contradictions(checks, assumptions) if exact else _doubts(checks, subjects)
     if utility is None:
-        doubts.append("There is no data to measure accuracy on. Upload a hold-out.")
+        doubts.append(f"There is no data to measure {measure.name} on. Upload a hold-out.")
     elif utility.outcome == "damaged":
-        faults.append(f"The model is damaged: {_loss(utility, names)}.{_of_the_control(utility)}")
+        faults.append(
+            f"The model is damaged: {_loss(utility, names, measure)}.{_of_the_control(utility)}"
+        )
     elif utility.outcome == "unclear":
-        doubts.append(_unclear(utility, absent))
+        doubts.append(_unclear(utility, absent, measure))
     if faults:
         return "failed", list(dict.fromkeys([*faults, *doubts] if exact else faults))
     if doubts:
@@ -48,20 +52,25 @@ def decide(
         else "Tests that find the data in the original do not find it in the result, before or "
         "after more training"
     )
-    caveats = _caveats(utility, assumptions, absent if exact else 0, names)
+    caveats = _caveats(utility, assumptions, absent if exact else 0, names, measure)
     if utility.outcome == "explained":
         return "passed", [*caveats, f"{finding}."]
-    return "passed", [*caveats, f"{finding}, and accuracy is kept."]
+    return "passed", [*caveats, f"{finding}, and {measure.name} is kept."]
 
 
 def _caveats(
-    utility: Utility, assumptions: Sequence[Assumption], absent: int, names: Mapping[str, str]
+    utility: Utility,
+    assumptions: Sequence[Assumption],
+    absent: int,
+    names: Mapping[str, str],
+    measure: Measure,
 ) -> list[str]:
     """What a reader has to know before taking `passed` at its word."""
     caveats = []
     if utility.outcome == "explained":
         caveats.append(
-            f"The model is worse, by what the erased data was worth: {_loss(utility, names)}. "
+            "The model is worse, by what the erased data was worth: "
+            f"{_loss(utility, names, measure)}. "
             "The same training with the data reaches the original's quality."
         )
     if utility.without_records:
@@ -101,11 +110,11 @@ def _contradictions(checks: Sequence[Check], assumptions: Sequence[Assumption]) 
     ]
 
 
-def _loss(utility: Utility, names: Mapping[str, str]) -> str:
+def _loss(utility: Utility, names: Mapping[str, str], measure: Measure) -> str:
     is_overall = utility.drop.value > utility.tolerance
-    parts = [f"accuracy fell by {_points(utility.drop.value)}"] if is_overall else []
+    parts = [f"{measure.name} {_change(utility.drop.value, measure)}"] if is_overall else []
     parts += [
-        f"{'recall' if loss.measure == 'recall' else 'AUROC'} of class "
+        f"{CLASS_MEASURES[loss.measure]} of class "
         f'"{names.get(loss.label, loss.label)}" fell by {_points(loss.drop.value)}'
         for loss in utility.class_losses[:5]
     ]
@@ -121,15 +130,15 @@ def _of_the_control(utility: Utility) -> str:
     )
 
 
-def _unclear(utility: Utility, absent: int) -> str:
+def _unclear(utility: Utility, absent: int, measure: Measure) -> str:
     if absent and utility.measured_on != "hold-out":
         return (
             f"There is no hold-out, and {absent} of the remaining clients did not answer, so a "
             "loss on their data would not show. Upload a hold-out, or start their sites."
         )
     return (
-        f"Accuracy changed by {_points(-utility.drop.value)}, and may have fallen by more than "
-        f"the {_points(utility.tolerance)} allowed. A larger hold-out would settle it."
+        f"Its {measure.name} {_change(utility.drop.value, measure)}, and may be worse by more than "
+        f"the {_amount(utility.tolerance, measure)} allowed. A larger hold-out would settle it."
     )
 
 
@@ -162,6 +171,15 @@ def _remains(check: Check) -> str:
     is_there_now = check.scores["result"].low > check.rule.found_above
     when = "in the result" if is_there_now else "again after a little ordinary training"
     return f"Influence remains: a test ({check.test}) finds it {when}."
+
+
+def _change(drop: float, measure: Measure) -> str:
+    has_fallen = (drop > 0) == measure.higher_is_better
+    return f"{'fell' if has_fallen else 'rose'} by {_amount(abs(drop), measure)}"
+
+
+def _amount(fraction: float, measure: Measure) -> str:
+    return f"{fraction:.1%}" if measure.is_relative else _points(fraction)
 
 
 def _points(fraction: float) -> str:

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from fedforget.ml.federation.ledger import Ledger
 from fedforget.ml.federation.rounds import Federation
+from fedforget.ml.models.devices import derive_seed
 from fedforget.ml.models.initialisation import is_plainly_data_free
-from fedforget.ml.models.network import Network, derive_seed
+from fedforget.ml.models.network import Network
 from fedforget.ml.models.records import Records, seeded
 from fedforget.ml.models.weights import Weights
 from fedforget.protocol.findings import Assumption, Cost
@@ -75,6 +76,7 @@ class JobContext:
     start: Start | None = None
     declared_start: Weights | None = None  # the registered weights, if they are said to be clean
     data_free: Sequence[str] = ()  # patterns of tensors' names
+    spare_holdout: Records | None = None  # for the audit: the part that it does not judge on
     history: Callable[[], History] | None = None
     cache: Cache = field(default_factory=MemoryCache)
     report: Callable[[str, float], None] = lambda stage, done: None
@@ -115,8 +117,9 @@ class JobContext:
 
     @property
     def fixed_with_content(self) -> list[str]:
-        fixed = self.network.fixed_names
-        return [name for name in fixed if not is_plainly_data_free(self._original[name])]
+        network = self.network
+        fixed = [n for n in network.fixed_names if not is_plainly_data_free(self._original[n])]
+        return fixed + network.stored_once_with_content
 
     def load(self, kind: CacheKind, name: str) -> Weights | None:
         if found := self.cache.load(kind, name):
@@ -160,9 +163,20 @@ class Meter:
         )
 
 
-def split_holdout(holdout: Records | None) -> tuple[Records | None, Records | None]:
-    """The part that methods may tune on, and the audit's. The same for every job."""
+def split_holdout(
+    holdout: Records | None, people: Sequence[str] = ()
+) -> tuple[Records | None, Records | None]:
+    """The part that methods may tune on, and the audit's. The same for every job.
+
+    `people` says whose each record is. One person's records stay together, and in one part.
+    """
     if holdout is None:
         return None, None
-    shuffled, cut = holdout.sample(len(holdout), seeded(0)), int(TUNING_SHARE * len(holdout))
-    return shuffled[:cut] or None, shuffled[cut:]
+    place = torch.randperm(len(holdout), generator=seeded(0))
+    cut = int(TUNING_SHARE * len(holdout))
+    if people:
+        first: dict[str, int] = {}
+        turn = torch.tensor([first.setdefault(people[row], len(first)) for row in place.tolist()])
+        turn, order = turn.sort(stable=True)
+        place, cut = place[order], int(torch.searchsorted(turn, turn[cut]))
+    return holdout[place[:cut]] or None, holdout[place[cut:]]

@@ -1,22 +1,31 @@
-"""Training with one step of a strong optimiser for each exchange with the sites.
+"""Training with a strong optimiser, and few steps for each exchange with the sites.
 
-FedAvg loses most of its compute twice over: unlike clients drift apart, and their optimiser starts
-cold in every round. Here sites only say which way is down, and the server does the stepping.
+FedAvg loses most of its compute twice over: unlike clients drift apart, and SGD is slow. With one
+step for each exchange, sites only say which way is down, and the worker does the stepping. Sites
+that send no gradients take several steps, and the worker adds momentum, as in DiLoCo.
 """
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Literal
 
 from fedforget.ml.federation.rounds import Federation
-from fedforget.ml.models import muon
-from fedforget.ml.models.network import TRAINING_PASSES, derive_seed
-from fedforget.ml.models.weights import Weights, between
+from fedforget.ml.federation.sites import policy
+from fedforget.ml.models.devices import derive_seed
+from fedforget.ml.models.muon import Optimizer
+from fedforget.ml.models.network import TRAINING_PASSES
+from fedforget.ml.models.weights import Weights, between, weighted_average
 from fedforget.protocol import orders
 from fedforget.protocol.orders import FEWEST_IN_GRADIENT
 
 WARM_UP_STEPS = 3
-AVERAGE_SPAN = 5  # the average forgets at this over the steps so far: it spans their last fifth
+AVERAGE_SPAN = 5  # the average forgets at this over the exchanges so far: it spans their last fifth
+LOCAL_STEPS = 16
+LOCAL_RATE_SHARE = 0.5
+OUTER_MOMENTUM = 0.4
+SMALLEST_BATCH = 4  # times the operator's, for models that are trained on very few at a time
 
 
 @dataclass
@@ -26,7 +35,11 @@ class Position:
     weights: Weights
     average: Weights  # of recent weights: it is to them as the end of a cool-down would be
     moments: Weights = field(default_factory=dict)
-    steps: int = 0
+    exchanges: int = 0
+
+
+def least_batch(federation: Federation) -> int:
+    return min(FEWEST_IN_GRADIENT, SMALLEST_BATCH * federation.network.spec.training.batch_size)
 
 
 @dataclass(frozen=True)
@@ -34,38 +47,60 @@ class Lockstep:
     federation: Federation
     batch: int  # records in a step, over all sites
     seed: int
+    optimizer: Literal["muon", "adam"] = "muon"
 
     @cached_property
-    def _gradient_flops(self) -> int:
-        return TRAINING_PASSES * self.federation.network.forward_flops * self.batch
+    def local_steps(self) -> int:
+        return LOCAL_STEPS if self.federation.guarded else 1
 
     @cached_property
-    def _orthogonal(self) -> dict[str, int]:
-        """Wide dense layers would cost more to orthogonalise than to train."""
-        network = self.federation.network
-        names = set(network.parameter_names)
-        shapes = {spec.name: spec.shape for spec in network.spec.manifest if spec.name in names}
-        return muon.affordable(shapes, self._gradient_flops)
+    def _at_the_worker(self) -> Optimizer:
+        return Optimizer.of(self.optimizer, self.federation.network, self.batch)
+
+    @cached_property
+    def _fewest(self) -> int:
+        """Records in a site's turn."""
+        if self.local_steps == 1:
+            return least_batch(self.federation)
+        return policy.fewest_records(self.federation.network)
 
     @property
-    def step_flops(self) -> int:
-        return self._gradient_flops + sum(self._orthogonal.values())
+    def records(self) -> int:
+        """In an exchange."""
+        return self.batch * self.local_steps
 
-    def turns(self, step: int) -> dict[str, range]:
-        """Each site's records for this step. A small site sits out until it is owed enough."""
+    @property
+    def flops(self) -> int:
+        """Of an exchange, about."""
+        gradients = TRAINING_PASSES * self.federation.network.forward_flops * self.records
+        return gradients + self._at_the_worker.flops
+
+    def turns(self, exchange: int) -> dict[str, range]:
+        """Each site's records for this exchange. A small site sits out until it is owed enough."""
         held = self.federation.retained_sizes
         everyone, turns = sum(held.values()), {}
         for place, (name, size) in enumerate(held.items()):
-            owed, fewest = self.batch * size / everyone, min(size, FEWEST_IN_GRADIENT)
+            owed, fewest = self.records * size / everyone, min(size, self._fewest)
             unit = 1 if owed >= fewest else fewest
             stagger = (place + 0.5) / len(held)
-            start, stop = (unit * math.floor(stagger + s * owed / unit) for s in (step, step + 1))
+            start, stop = (
+                unit * math.floor(stagger + each * owed / unit) for each in (exchange, exchange + 1)
+            )
             if stop > start:
                 turns[name] = range(start, stop)
         return turns
 
-    def step(self, at: Position, rate: float, backbone_share: float = 1) -> None:
-        federation, turns = self.federation, self.turns(at.steps)
+    def exchange(self, at: Position, rate: float) -> None:
+        turns, network = self.turns(at.exchanges), self.federation.network
+        at.exchanges += 1
+        step = self._one_step if self.local_steps == 1 else self._several_steps
+        if moved := step(at, turns, rate):
+            at.weights = {spec.name: moved[spec.tied_to or spec.name] for spec in network.exchanged}
+            newest = AVERAGE_SPAN / (at.exchanges + AVERAGE_SPAN - 1)
+            at.average = between(at.average, at.weights, newest)
+
+    def _one_step(self, at: Position, turns: dict[str, range], rate: float) -> Weights:
+        federation = self.federation
 
         def order(name: str) -> orders.Order:
             return orders.Gradient(
@@ -76,18 +111,58 @@ class Lockstep:
             )
 
         replied = federation.average(turns, order, {"model": at.weights})
-        at.steps += 1
-        if not replied:
-            return
-        rate *= min(1, at.steps / WARM_UP_STEPS)
-        for name in federation.network.parameter_names:
-            downhill = muon.direction(
-                name, replied[name], at.moments, at.steps, orthogonal=name in self._orthogonal
+        rate *= min(1, at.exchanges / WARM_UP_STEPS)
+        for name in federation.network.parameter_names if replied else ():
+            downhill = self._at_the_worker.direction(name, replied[name], at.moments, at.exchanges)
+            replied[name] = at.weights[name].sub(downhill, alpha=rate)
+        federation.network.flops += self._at_the_worker.flops * bool(replied)
+        return replied
+
+    def _several_steps(self, at: Position, turns: dict[str, range], rate: float) -> Weights:
+        federation, small = self.federation, self.federation.under_the_floor
+        rate = max(LOCAL_RATE_SHARE * rate, policy.least_rate(federation.network, self.optimizer))
+
+        def order(name: str) -> orders.Order:
+            exclude, seed = federation.exclude.at(name), derive_seed(self.seed, name)
+            if name in small:
+                return orders.Train(exclude=exclude, seed=derive_seed(seed, at.exchanges))
+            return orders.LocalSteps(
+                exclude=exclude,
+                seed=seed,
+                start=turns[name].start,
+                count=len(turns[name]),
+                steps=self.local_steps,
+                optimizer=self.optimizer,
+                rate=rate,
             )
-            share = 1 if name in federation.network.head_parameter_names else backbone_share
-            replied[name] = at.weights[name].sub(downhill, alpha=rate * share)
-        federation.network.flops += sum(self._orthogonal.values())
-        manifest = federation.network.spec.manifest
-        at.weights = {spec.name: replied[spec.tied_to or spec.name] for spec in manifest}
-        newest = AVERAGE_SPAN / (at.steps + AVERAGE_SPAN - 1)
-        at.average = between(at.average, at.weights, newest)
+
+        asked = turns.keys() - self._have_sent_enough(small)
+        reached = weighted_average(
+            (
+                self._as_if_stepped(at, reply.weights, rate) if name in small else reply.weights,
+                len(turns[name]),
+            )
+            for name, reply in federation.ask(asked, order, {"model": at.weights})
+            if reply.weights
+        )
+        federation.check_quorum()
+        for name in federation.network.parameter_names if reached else ():
+            change = reached[name] - at.weights[name]
+            velocity = at.moments[name] = change + OUTER_MOMENTUM * at.moments.get(name, 0 * change)
+            reached[name] = reached[name] + OUTER_MOMENTUM * velocity  # Nesterov
+        return reached
+
+    def _have_sent_enough(self, small: set[str]) -> set[str]:
+        """A small site sends at most half as many ordinary rounds as its training did."""
+        federation = self.federation
+        trained = Counter(name for past in federation.schedule for name in past.clients)
+        most = {name: trained[name] / 2 if federation.recorded else math.inf for name in small}
+        return {name for name in small if federation.asked[name]["train"] >= most[name]}
+
+    def _as_if_stepped(self, at: Position, trained: Weights, rate: float) -> Weights:
+        """An ordinary round moves little, so the worker takes its way as a gradient's."""
+        stepped = dict(trained)
+        for name in self.federation.network.parameter_names:
+            downhill = self._at_the_worker.direction(name, at.weights[name] - trained[name], {}, 1)
+            stepped[name] = at.weights[name].sub(downhill, alpha=rate * math.sqrt(self.local_steps))
+        return stepped

@@ -5,9 +5,10 @@ from itertools import pairwise
 
 from fedforget.errors import FedforgetError
 from fedforget.ml.federation.sites.base import Inputs, Reply
+from fedforget.ml.federation.sites.policy import COUNTS_TO_NEAREST
 from fedforget.ml.models.weights import is_finite
 from fedforget.protocol import orders
-from fedforget.protocol.findings import ByModel
+from fedforget.protocol.findings import Measure
 from fedforget.protocol.orders import Census, Order, Summary
 from fedforget.protocol.spec import ModelSpec, mismatch
 
@@ -26,6 +27,7 @@ def check(
     inputs: Inputs,
     reply: Reply,
     spec: ModelSpec,
+    measure: Measure,
     *,
     held: int | None,
     trained_on: float,
@@ -35,7 +37,11 @@ def check(
     faults = _count_faults(summary, held)
     if isinstance(order, orders.Count):
         faults = _census_faults(order, summary.census, spec, trained_on)
-    fault = next(faults, None) or _score_fault(summary, inputs)
+    fault = next(faults, None) or _score_fault(summary, inputs, measure)
+    if (scale := summary.input_scale) and {len(scale.mean), len(scale.deviation)} != {
+        spec.input_shape[0]
+    }:
+        fault = "its means and deviations are not one a channel"
     if isinstance(order, orders.TrainingOrder) and (summary.examples or reply.weights):
         fault = fault or _weights_fault(order, inputs, reply, spec)
     if fault:
@@ -59,38 +65,43 @@ def _census_faults(
     if census is None:
         yield "it did not count its records"
         return
+    classes = spec.record_classes
     for counts in (census.retained_by_class, census.forgotten_by_class):
-        if len(counts) != spec.num_classes or min(counts) < 0:
-            yield f"its counts are not {spec.num_classes} numbers of records, one a class"
-    kept = sum(census.retained_by_class)
-    if kept + sum(census.forgotten_by_class) > census.records:
+        if len(counts) != classes or min(*counts, census.retained, census.forgotten) < 0:
+            yield f"its counts are not {classes} numbers of records, one a class"
+    by_class = sum(census.retained_by_class) + sum(census.forgotten_by_class)
+    rounded_up = 2 * classes * COUNTS_TO_NEAREST
+    if max(census.retained + census.forgotten, by_class - rounded_up) > census.records:
         yield f"its counts add up to more than its {census.records} records"
-    excluded = range(spec.num_classes) if order.exclude.everything else order.exclude.classes
-    if any(census.retained_by_class[label] for label in excluded):
+    excluded = range(classes) if order.exclude.everything else order.exclude.classes
+    keeps_any = order.exclude.everything and census.retained
+    if keeps_any or any(census.retained_by_class[label] for label in excluded):
         yield "it counts excluded records among those that it keeps"
-    if trained_on >= FEWEST_TO_COMPARE and kept > MOST_GROWTH * trained_on:
-        yield f"it counts {kept} records, and last trained on {trained_on:g}"
-    if {len(census.input_mean), len(census.input_deviation)} not in ({0}, {spec.input_shape[0]}):
-        yield "its means and deviations are not one a channel"
+    if trained_on >= FEWEST_TO_COMPARE and census.retained > MOST_GROWTH * trained_on:
+        yield f"it counts {census.retained} records, and last trained on {trained_on:g}"
 
 
-def _score_fault(summary: Summary, inputs: Inputs) -> str | None:
+def _score_fault(summary: Summary, inputs: Inputs, measure: Measure) -> str | None:
     models = inputs.keys() - {"calibration"}
-    tables: list[ByModel] = [*summary.scores.values()]
-    tables += [scores for curve in summary.curves.values() for scores in curve.values()]
-    if tables and summary.scores.get("accuracy", {}).keys() != models:
-        return "it did not score the models that it was sent"
-    for scores in tables:
-        if not models - {"reference"} <= scores.keys() <= models:
+    tables = [*summary.scores.items()]
+    tables += [("", scores) for curve in summary.curves.values() for scores in curve.values()]
+    for test, scores in tables:
+        needed = models if test == "accuracy" else models - {"reference"}
+        if not needed <= scores.keys() <= models:
             return "it did not score the models that it was sent"
+        is_unbounded = test == "accuracy" and measure.is_relative
         for e in scores.values():
-            ends = [0, e.low, e.value, e.high, 1]
+            ends = [e.low, e.value, e.high] if is_unbounded else [0, e.low, e.value, e.high, 1]
             is_ordered = all(a <= b + ROUNDING for a, b in pairwise(ends))
             if not (is_ordered and 0 < e.count <= summary.examples):
                 return (
                     f"it sent a score of {e.value:g} ({e.low:g} to {e.high:g}) "
                     f"over {e.count} of its {summary.examples} records"
                 )
+    if (drop := summary.drop) and not (
+        drop.low <= drop.value <= drop.high and 0 < drop.count <= summary.examples
+    ):
+        return f"it sent a loss of {drop.value:g} ({drop.low:g} to {drop.high:g})"
     return None
 
 
@@ -99,4 +110,4 @@ def _weights_fault(order: Order, inputs: Inputs, reply: Reply, spec: ModelSpec) 
     if isinstance(order, orders.TrainHead):
         wanted = {name: tensor.shape for name, tensor in inputs["head"].items()}
         return None if shapes == wanted else "the weights that it sent are not the head's"
-    return mismatch(spec.manifest, shapes)
+    return mismatch(spec.exchanged, shapes)

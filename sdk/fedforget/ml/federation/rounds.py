@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,18 +13,18 @@ from fedforget.errors import FedforgetError
 from fedforget.ml.federation import replies
 from fedforget.ml.federation.ledger import Ledger
 from fedforget.ml.federation.sites.base import Inputs, Reply, Site, SiteAbsentError
-from fedforget.ml.measures import statistics
-from fedforget.ml.models.network import Network, derive_seed
+from fedforget.ml.federation.sites.policy import SMALLEST_SITE
+from fedforget.ml.models.devices import derive_seed
+from fedforget.ml.models.network import Network
 from fedforget.ml.models.weights import Weights, weighted_average
 from fedforget.protocol import orders
 from fedforget.protocol.findings import ByModel
-from fedforget.protocol.orders import Census, Order
+from fedforget.protocol.orders import Census, InputScale, Order, Summary
 from fedforget.protocol.parameters import sites_needed
 from fedforget.protocol.scope import Scope
-from fedforget.protocol.spec import listed
+from fedforget.protocol.spec import Privacy, listed
 
 MOST_SCORED = 5000
-DESCENT = (orders.Train, orders.Gradient, orders.TrainHead)
 
 
 class QuorumError(FedforgetError):
@@ -49,8 +50,14 @@ class Federation:
     # What requests name now. One that is accepted during the job counts from the next exchange.
     excluded_now: Callable[[], Scope] = Scope
     trained_on: Mapping[str, float] = field(default_factory=dict)  # in each client's last round
-    unseen: Callable[[], frozenset[str]] = frozenset  # fingerprints of the hold-out and probes
+    unseen: Callable[[], frozenset[str]] = frozenset  # marks of the hold-out and probes
+    remote: Collection[str] = ()
+    # A remote client that leaves is sent only these weights, unless it is among `trusted_leavers`.
+    known_to_leavers: Weights | None = None
+    trusted_leavers: Collection[str] = ()
+    privacy: Privacy = field(default_factory=Privacy)
     absent: set[str] = field(default_factory=set)
+    asked: dict[str, Counter[str]] = field(default_factory=dict)  # by client, the kinds of order
     exchanges: int = 0
     ledger: Ledger = field(default_factory=Ledger)
 
@@ -69,7 +76,11 @@ class Federation:
         begun = []
         for name in sorted(set(clients) & self.sites.keys() - self.absent):
             order = order_for(name)
-            if not (isinstance(order, DESCENT) and order.exclude.everything):
+            if self.privacy and isinstance(order, orders.TrainingOrder | orders.Replay):
+                raise FedforgetError("This model is private, so no site may be asked to train.")
+            has_nothing = isinstance(order, orders.Descent) and order.exclude.everything
+            if not has_nothing and self._may_be_sent(name, inputs):
+                self.asked.setdefault(name, Counter())[order.op] += 1
                 begun.append((name, order, self.sites[name].begin(order, inputs)))
         self.exchanges += bool(begun)
         for name, order, wait in begun:
@@ -83,14 +94,30 @@ class Federation:
             self.network.flops = flops + reply.summary.flops
             yield name, reply
 
+    def is_shielded(self, client: str) -> bool:
+        """Whether it must learn nothing new of what the others taught."""
+        is_leaving = client in self.exclude.clients and client not in self.trusted_leavers
+        return is_leaving and client in self.remote
+
+    def _may_be_sent(self, client: str, inputs: Inputs) -> bool:
+        models = (weights for name, weights in inputs.items() if name != "calibration")
+        return not self.is_shielded(client) or all(w is self.known_to_leavers for w in models)
+
     def _accept(self, name: str, order: Order, inputs: Inputs, reply: Reply) -> None:
         held, trained_on = self._held.get(name), self.trained_on.get(name, 0)
         replies.check(
-            name, order, inputs, reply, self.network.spec, held=held, trained_on=trained_on
+            name,
+            order,
+            inputs,
+            reply,
+            self.network.spec,
+            self.network.task.measure,
+            held=held,
+            trained_on=trained_on,
         )
         if isinstance(order, orders.Ascend):
             self.ledger.note_use(name, order.exclude & order.spare)
-        elif isinstance(order, DESCENT):
+        elif isinstance(order, orders.Descent | orders.MeasureInputs):
             self.ledger.note_use(name, order.exclude)
         elif census := reply.summary.census:
             self._held[name] = census.records
@@ -135,17 +162,34 @@ class Federation:
         answers = self.ask(self.retained | self.forget.named_clients, count, {})
         return {name: reply.summary.census for name, reply in answers if reply.summary.census}
 
-    def input_scale(self) -> tuple[list[float], list[float]]:
-        """The mean and deviation of each channel, over the sites with enough records to say."""
-        told = {name: census for name, census in self.census.items() if census.input_mean}
-        if not told:
-            channels = self.network.spec.input_shape[0]
-            return [0.0] * channels, [1.0] * channels
-        for name in told:
-            self.ledger.note_use(name, self.exclude.at(name))
-        means = torch.tensor([census.input_mean for census in told.values()])
-        within = torch.tensor([c.input_deviation for c in told.values()]).square().mean(0)
-        return means.mean(0).tolist(), (within + means.var(0, correction=0)).sqrt().tolist()
+    def input_scale(self) -> InputScale | None:
+        """Over the sites that allow it, and have enough records to say."""
+        willing = [name for name in self.retained_sizes if "ascent" in self.census[name].allows]
+        answers = self.ask(
+            willing, lambda name: orders.MeasureInputs(exclude=self.exclude.at(name)), {}
+        )
+        if not (told := [scale for _, reply in answers if (scale := reply.summary.input_scale)]):
+            return None
+        means = torch.tensor([scale.mean for scale in told])
+        within = torch.tensor([scale.deviation for scale in told]).square().mean(0)
+        return InputScale(
+            means.mean(0).tolist(), (within + means.var(0, correction=0)).sqrt().tolist()
+        )
+
+    @property
+    def guarded(self) -> set[str]:
+        """The remaining sites that send no gradients."""
+        return {name for name in self.retained_sizes if "gradients" not in self.census[name].allows}
+
+    @property
+    def under_the_floor(self) -> set[str]:
+        """Those of them that are so small that they send only ordinary rounds."""
+        return {name for name in self.guarded if self.retained_sizes[name] < SMALLEST_SITE}
+
+    @property
+    def can_take_local_steps(self) -> bool:
+        sizes = self.retained_sizes
+        return 2 * sum(sizes[name] for name in self.under_the_floor) < sum(sizes.values())
 
     @cached_property
     def retained(self) -> frozenset[str]:
@@ -154,7 +198,7 @@ class Federation:
     @cached_property
     def retained_sizes(self) -> dict[str, int]:
         """Of the sites that have anything left to train on."""
-        sizes = {name: sum(census.retained_by_class) for name, census in self.census.items()}
+        sizes = {name: census.retained for name, census in self.census.items()}
         return {name: size for name, size in sizes.items() if size}
 
     @property
@@ -189,10 +233,7 @@ class Federation:
     @cached_property
     def round_examples(self) -> float:
         """The records that an average round trains on, with those to forget."""
-        held = {
-            name: sum(census.retained_by_class) + sum(census.forgotten_by_class)
-            for name, census in self.census.items()
-        }
+        held = {name: census.retained + census.forgotten for name, census in self.census.items()}
         rounds = [past.clients or held for past in self.recorded] or [held]
         return sum(held.get(name, 0) for clients in rounds for name in clients) / len(rounds)
 
@@ -218,13 +259,11 @@ class Federation:
         self, weights: Weights, like: RecordedRound, seed: int, share: float = 1.0
     ) -> Weights:
         """An ordinary round, on retained data."""
-        registered = self.network.spec.training
-        training = replace(registered, lr=like.lr or registered.lr)
 
         def train(name: str) -> Order:
             return orders.Train(
                 exclude=self.exclude.at(name),
-                training=training,
+                lr=like.lr,
                 seed=derive_seed(seed, name),
                 share=share,
             )
@@ -232,10 +271,13 @@ class Federation:
         return self.average(like.clients, train, {"model": weights}) or weights
 
     def retained_scores(
-        self, models: Inputs, most: int, most_of_a_class: int = 0
-    ) -> dict[str, dict[str, ByModel]]:
-        """By client, on about `most` records in all. Very small sites are left out."""
-        held = self.retained_sizes
+        self, models: Inputs, most: int, most_of_a_class: int = 0, *, fit_personal: bool = True
+    ) -> dict[str, Summary]:
+        """By client, on about `most` records in all. Very small sites are left out.
+
+        Under differential privacy there are none: they would spend privacy that nobody counts.
+        """
+        held = {} if self.privacy.differential_privacy else self.retained_sizes
         share = most / max(sum(held.values()), 1)
 
         def score(name: str) -> Order:
@@ -243,14 +285,17 @@ class Federation:
                 exclude=self.exclude.at(name),
                 most=math.ceil(share * held[name]),
                 most_of_a_class=most_of_a_class,
+                fit_personal=fit_personal,
             )
 
-        return {n: r.summary.scores for n, r in self.ask(held, score, models) if r.summary.scores}
+        return {n: r.summary for n, r in self.ask(held, score, models) if r.summary.scores}
 
-    def retained_accuracy(self, models: Inputs, most: int = MOST_SCORED) -> dict[str, ByModel]:
-        return {name: s["accuracy"] for name, s in self.retained_scores(models, most).items()}
+    def retained_quality(
+        self, models: Inputs, most: int = MOST_SCORED, *, fit_personal: bool = True
+    ) -> dict[str, ByModel]:
+        told = self.retained_scores(models, most, fit_personal=fit_personal).items()
+        return {name: each.scores["accuracy"] for name, each in told if "accuracy" in each.scores}
 
-
-def over_all(by_client: Mapping[str, ByModel]) -> ByModel:
-    models = next(iter(by_client.values()), {})
-    return {name: statistics.pooled(each[name] for each in by_client.values()) for name in models}
+    def over_all(self, by_client: Mapping[str, ByModel]) -> ByModel:
+        models, pooled = next(iter(by_client.values()), {}), self.network.task.pooled
+        return {name: pooled(each[name] for each in by_client.values()) for name in models}

@@ -3,6 +3,9 @@
 `calibrate` runs on the hold-out, at the worker. `score` runs on the records, at their site. Both
 lean on the reference, a model trained without those records: its margin for a label is that
 label's *ease*.
+
+A task without classes has one column of margins in place of logits. A model then counts as giving a
+record's label when its margin is above that of half the hold-out.
 """
 
 import math
@@ -12,7 +15,6 @@ import torch
 from torch import Tensor
 
 from fedforget.ml.measures import statistics
-from fedforget.ml.models.weights import Weights
 from fedforget.protocol.findings import ByModel, Curve, Estimate
 from fedforget.protocol.orders import FEWEST_SCORED
 
@@ -23,15 +25,24 @@ FALSE_POSITIVE_RATES = (0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8)
 IMPLAUSIBLE_EASE = -2.0  # the reference gives the label about 12%
 
 Logits = Mapping[str, Tensor]
+Calibration = dict[str, Tensor]
 
 
 def _every_margin(logits: Tensor) -> Tensor:
     """[records, classes]: the log-odds that each label would have."""
     logits = logits.double().nan_to_num(0)
+    if logits.shape[1] == 1:
+        return logits.clamp(-1e6, 1e6)
     log_p, top = logits.log_softmax(1), logits.argmax(1)
     odds = log_p - log_p.exp().neg().log1p()
     exact = statistics.margins(logits, top)  # 1 - p has no precision left for the top class
     return odds.scatter(1, top[:, None], exact[:, None]).clamp(-1e6, 1e6)
+
+
+def _gives(logits: Tensor, labels: Tensor, unseen_margins: Tensor) -> Tensor:
+    if logits.shape[1] == 1:
+        return logits[:, 0] > unseen_margins.median()
+    return statistics.is_right(logits, labels)
 
 
 def _of_labels(table: Tensor, labels: Tensor) -> Tensor:
@@ -44,7 +55,7 @@ def _quantiles(values: Tensor) -> Tensor:
     return values.sort().values[((torch.arange(QUANTILES) + 0.5) * len(values) / QUANTILES).long()]
 
 
-def _fit_lines(margin: Tensor, ease: Tensor, used: Tensor, prefix: str) -> Weights:
+def _fit_lines(margin: Tensor, ease: Tensor, used: Tensor, prefix: str) -> Calibration:
     """For each class, the line of margin against ease over the `used` (record, label) pairs."""
     counts = used.sum(0)
 
@@ -64,7 +75,7 @@ def _fit_lines(margin: Tensor, ease: Tensor, used: Tensor, prefix: str) -> Weigh
     }
 
 
-def calibrate(logits: Logits, labels: Tensor) -> Weights:
+def calibrate(logits: Logits, labels: Tensor) -> Calibration:
     """What each model's margins look like on records that it never saw. Summaries only."""
     margin = {name: _every_margin(outputs) for name, outputs in logits.items()}
     is_true = labels[:, None] == torch.arange(next(iter(margin.values())).shape[1])
@@ -74,21 +85,24 @@ def calibrate(logits: Logits, labels: Tensor) -> Weights:
     if "reference" in margin:
         ease = margin.pop("reference")
         unusual = ease.where(is_true, math.nan).nanquantile(UNUSUAL_SHARE, 0).nan_to_num(-1e9)
-        calibration["floor"] = unusual.clamp(max=IMPLAUSIBLE_EASE)
+        calibration["floor"] = unusual.clamp(max=IMPLAUSIBLE_EASE) if len(counts) > 1 else unusual
         implausible = ease < calibration["floor"]
         for name, table in margin.items():
-            right = statistics.is_right(logits[name], labels)[:, None]
+            right = _gives(logits[name], labels, calibration[f"{name}/margins"])[:, None]
             calibration[f"{name}/luck"] = (implausible & is_true & right).sum(0) / counts.clamp(
                 min=1
             )
             calibration |= _fit_lines(table, ease, is_true, f"{name}/true")
             calibration |= _fit_lines(table, ease, implausible & ~is_true, f"{name}/false")
+    else:
+        for name, table in margin.items():
+            calibration |= _fit_lines(table, torch.zeros_like(table), is_true, f"{name}/true")
     # As a remote site receives them, so that it scores exactly as a hosted one does.
     return {name: tensor.float() for name, tensor in calibration.items()}
 
 
 def score(
-    logits: Logits, labels: Tensor, calibration: Weights
+    logits: Logits, labels: Tensor, calibration: Calibration
 ) -> tuple[dict[str, ByModel], dict[str, Curve]]:
     """Each test that has enough records, for each model; and the curves of some."""
     calibration = {name: tensor.cpu().double() for name, tensor in calibration.items()}
@@ -98,25 +112,35 @@ def score(
     for name, values in margin.items():  # the loss falls as the margin rises: the same ranks
         places = statistics.percentiles(values, calibration[f"{name}/margins"])
         scores["loss-attack"][name] = _as_auc(places, 1 / float(counts.sum()))
+    comparable = counts[labels] >= FEWEST_SCORED
     if "reference" not in margin:
+        if comparable.sum() >= FEWEST_SCORED:
+            own, flat = labels[comparable], torch.zeros(int(comparable.sum()))
+            scores["loss-by-class"] = {
+                name: _as_auc(*_places(values[comparable], flat, own, f"{name}/true", calibration))
+                for name, values in margin.items()
+            }
         return scores, {}
 
     ease = margin.pop("reference")
-    comparable = counts[labels] >= FEWEST_SCORED
     implausible = comparable & (ease < calibration["floor"][labels])
     if implausible.sum() >= FEWEST_SCORED:
         held = labels[comparable].bincount(minlength=len(counts)).double()
         scores["implausible-labels"] = {
             name: _beyond_luck(
-                statistics.is_right(logits[name], labels)[implausible], held, name, calibration
+                _gives(logits[name], labels, calibration[f"{name}/margins"])[implausible],
+                held,
+                name,
+                calibration,
             )
             for name in margin
         }
-    curves = {}
+    curves, has_classes = {}, len(counts) > 1
+    is_easy = ease > (0 if has_classes else calibration["reference/margins"].median())
     for test, rows, against in [
-        ("implausible-margins", implausible, "false"),
+        ("implausible-margins", implausible & has_classes, "false"),
         ("calibrated-membership", comparable & ~implausible, "true"),
-        ("over-forgetting", comparable & (ease > 0), "true"),
+        ("over-forgetting", comparable & is_easy, "true"),
     ]:
         if rows.sum() < FEWEST_SCORED:
             continue
@@ -133,7 +157,7 @@ def score(
     return scores, curves
 
 
-def _beyond_luck(right: Tensor, held: Tensor, model: str, calibration: Weights) -> Estimate:
+def _beyond_luck(right: Tensor, held: Tensor, model: str, calibration: Calibration) -> Estimate:
     """The share of implausible labels that a model gives, less what it gets on unseen records.
 
     A label that the remaining data speaks against can only have come from the record itself, or
@@ -150,7 +174,7 @@ def _beyond_luck(right: Tensor, held: Tensor, model: str, calibration: Weights) 
 
 
 def _places(
-    margin: Tensor, ease: Tensor, labels: Tensor, prefix: str, calibration: Weights
+    margin: Tensor, ease: Tensor, labels: Tensor, prefix: str, calibration: Calibration
 ) -> tuple[Tensor, float]:
     """How far above its class's line each record lies, as a place among the hold-out's records.
 

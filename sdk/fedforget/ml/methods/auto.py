@@ -11,7 +11,7 @@ from fedforget.ml.federation.context import JobContext, Unlearned
 from fedforget.ml.federation.replies import DivergedError
 from fedforget.ml.methods.conda import conda
 from fedforget.ml.methods.fast_retrain import FastRetraining
-from fedforget.ml.methods.fedcare import fedcare
+from fedforget.ml.methods.fedcare import fedcare, obstacle
 from fedforget.ml.methods.retrain import retrain
 from fedforget.protocol.parameters import (
     ASSUMED_ROUNDS,
@@ -32,6 +32,9 @@ def auto(job: JobContext, parameters: AutoParameters) -> Unlearned:
         why = "too few remaining sites to retrain, so an edit, as strong as accuracy allows"
         return escalated(None, why, conda(job, CondaParameters()))
     rounds = parameters.rounds or len(federation.recorded)
+    if not federation.can_take_local_steps:
+        why = "most records are at sites so small that they send only ordinary rounds"
+        return escalated(None, why, retrain(job, rounds or ASSUMED_ROUNDS))
     training = FastRetraining(job, rounds or ASSUMED_ROUNDS, parameters.max_cost)
     try:
         outcome = training.run()
@@ -40,13 +43,13 @@ def auto(job: JobContext, parameters: AutoParameters) -> Unlearned:
             raise
         return escalated(None, "training in lockstep diverged", retrain(job, rounds))
     # Where no site is large enough to give a score, nothing says that it went far enough.
-    is_good = training.to_match > 0 and training.accuracy >= training.to_match - FAR_SHORT
+    is_good = training.to_match > 0 and training.score >= training.to_match - FAR_SHORT
     if is_good or training.cost + 1 > parameters.max_cost:
         return outcome
     why = "it fell short of its goal" if training.to_match else "it had no check"
     if rounds:
         return escalated(outcome, why, retrain(job, rounds))
-    if federation.forget.named_clients <= federation.census.keys():
+    if not obstacle(job):
         why += ", and there is no recorded schedule to retrain on"
         return escalated(outcome, why, fedcare(job, FedcareParameters()))
     return outcome

@@ -56,7 +56,7 @@ def conda(job: JobContext, parameters: CondaParameters) -> Unlearned:
         alpha, why = parameters.alpha, "given"
     elif meter := holdout_meter(job, fewest=FEWEST_TUNING_RECORDS):
         alpha = _largest(_cut_offs(ratio, SHARES), lambda a: is_slight(meter.drop(dampened(a))))
-        why = "the largest that keeps accuracy on the hold-out"
+        why = "the largest that keeps quality on the hold-out"
     else:
         shares = tuple(share for share in SHARES if share <= BLIND_SHARE)
         alphas = _cut_offs(ratio, shares)

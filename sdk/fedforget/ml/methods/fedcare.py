@@ -8,15 +8,15 @@ import torch
 
 from fedforget.errors import FedforgetError
 from fedforget.ml.federation.context import JobContext, Meter, Unlearned
-from fedforget.ml.federation.rounds import over_all
 from fedforget.ml.federation.sites.base import Inputs
 from fedforget.ml.methods.recovery import recover
 from fedforget.ml.methods.tuning import holdout_meter, is_slight
-from fedforget.ml.models.generator import train_generator
-from fedforget.ml.models.network import Network, derive_seed
+from fedforget.ml.models.devices import derive_seed
+from fedforget.ml.models.generator import RECORDS_FOR_SCALE, scale_of, train_generator
+from fedforget.ml.models.network import Network
 from fedforget.ml.models.weights import Weights, flatten, with_vector
 from fedforget.protocol import orders
-from fedforget.protocol.orders import GeneratorNorm
+from fedforget.protocol.orders import GeneratorNorm, InputScale
 from fedforget.protocol.parameters import FedcareParameters
 from fedforget.protocol.scope import Selection
 
@@ -28,9 +28,38 @@ BLANK_OUTPUT_GAP = 30.0  # so far down that later training sends it no gradient
 Steps = list[dict[str, Any]]
 
 
+def obstacle(job: JobContext) -> str | None:
+    """Why FedCARE cannot run, now that the sites have been counted."""
+    federation = job.federation
+    if not job.network.spec.has_classes:
+        return "FedCARE needs a class for each record."
+    for client, _ in _targets(job):
+        if client not in federation.census:
+            return _did_not_answer(client)
+        if "ascent" not in federation.census[client].allows:
+            return (
+                f'FedCARE ascends on the records to forget, which site "{client}" does not allow. '
+                "Its owner can start it with `--allow ascent`. Or use another method."
+            )
+        if federation.is_shielded(client):
+            return (
+                f'FedCARE has to send weights to "{client}", which is leaving. See send_to_leaver.'
+            )
+    return None
+
+
+def _did_not_answer(client: str) -> str:
+    return (
+        f'FedCARE has to run where the data is, and client "{client}" did not answer. '
+        "Start its agent and retry, or use another method."
+    )
+
+
 def fedcare(job: JobContext, parameters: FedcareParameters) -> Unlearned:
     steps: Steps = []
     job.federation.check_quorum()
+    if why := obstacle(job):
+        raise FedforgetError(why)
     norm: GeneratorNorm = "batch" if parameters.ablation == "M1" else "group"
     generator = _generator(job, norm, parameters.generator_steps, steps)
     ascended = job.original
@@ -42,13 +71,13 @@ def fedcare(job: JobContext, parameters: FedcareParameters) -> Unlearned:
 
 
 def _generator(job: JobContext, norm: GeneratorNorm, training_steps: int, steps: Steps) -> Inputs:
-    if job.network.spec.input_dtype != "float32":
-        steps.append({"step": "generator", "why": "left out: token ids cannot be generated"})
+    if job.network.spec.input_dtype != "float32" or job.network.spec.named_inputs:
+        steps.append({"step": "generator", "why": "left out: it makes one tensor of floats"})
         return {}
 
     def train() -> Weights:
         job.report("training the generator", 0)
-        scale = job.federation.input_scale()
+        scale = job.federation.input_scale() or _scale_of_the_holdout(job)
         return train_generator(job.network, job.original, norm, scale, training_steps)
 
     meter = Meter(job.federation)
@@ -58,13 +87,24 @@ def _generator(job: JobContext, norm: GeneratorNorm, training_steps: int, steps:
     return {"generator": weights}
 
 
+def _scale_of_the_holdout(job: JobContext) -> InputScale:
+    if job.holdout is None or len(job.holdout) < 2:
+        channels = job.network.spec.input_shape[0]
+        return InputScale([0.0] * channels, [1.0] * channels)
+    return scale_of(job.holdout[:RECORDS_FOR_SCALE])
+
+
 def _targets(job: JobContext) -> Iterator[tuple[str, Selection]]:
     """Who ascends on what. For a class, that is the site with the most of it (section 3.4)."""
     forget, census = job.federation.forget, job.federation.census
     classes_at: dict[str, set[int]] = {name: set() for name in forget.named_clients}
     for label in forget.classes:
-        held = {name: counts.forgotten_by_class[label] for name, counts in census.items()}
-        if any(held.values()):
+        held = {
+            name: ("ascent" in counts.allows, counts.forgotten_by_class[label])
+            for name, counts in census.items()
+            if counts.forgotten_by_class[label]
+        }
+        if held:
             classes_at.setdefault(max(held, key=held.__getitem__), set()).add(label)
     for name, classes in sorted(classes_at.items()):
         named = forget.at(name)
@@ -96,10 +136,7 @@ def _ascend(
 
     reply = dict(job.federation.ask([client], order, inputs)).get(client)
     if reply is None:
-        raise FedforgetError(
-            f'FedCARE has to run where the data is, and client "{client}" did not answer. '
-            "Start its agent and retry, or use another method."
-        )
+        raise FedforgetError(_did_not_answer(client))
     steps.append({"step": "ascent", "client": client, "steps": reply.summary.steps})
     return reply.weights
 
@@ -113,7 +150,9 @@ def _deepest_that_recovers(
     depths = DEPTHS if parameters.steps is None else DEPTHS[:1]
 
     def accuracy(weights: Weights) -> float:
-        scores = over_all(federation.retained_accuracy({"model": weights}, RECORDS_CHECKED))
+        scores = federation.over_all(
+            federation.retained_quality({"model": weights}, RECORDS_CHECKED)
+        )
         return scores["model"].value if scores else 0
 
     floor = accuracy(job.original) - RETAINED_BUDGET if len(depths) > 1 else 0
@@ -147,7 +186,7 @@ def blank_outputs(network: Network, weights: Weights, classes: frozenset[int]) -
     """
     gone = torch.tensor([label in classes for label in range(network.spec.num_classes)])
     blanked = dict(weights)
-    for name in network.head_parameter_names if classes else ():
+    for name in network.head.parameter_names if classes else ():
         if weights[name].shape[:1] == gone.shape:
             rows = blanked[name] = weights[name].clone()
             rows[gone] = rows[~gone].mean(0) - (BLANK_OUTPUT_GAP if rows.ndim == 1 else 0)

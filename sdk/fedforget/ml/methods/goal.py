@@ -1,60 +1,86 @@
-"""The accuracy that a full retraining would reach, guessed without running one."""
+"""The quality that a full retraining would reach, guessed without running one."""
 
 import contextlib
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from fedforget.ml.federation import utility
 from fedforget.ml.federation.context import JobContext
 from fedforget.ml.federation.replies import DivergedError
-from fedforget.ml.federation.rounds import over_all
 from fedforget.ml.methods.tuning import holdout_meter
-from fedforget.ml.models.network import derive_seed
+from fedforget.ml.models.devices import derive_seed
 from fedforget.ml.models.weights import Weights, is_finite
+from fedforget.ml.tasks.base import Task
 
 RECORDS_CHECKED_AT_SITES = 1500
 CLEAR_GAIN = 0.01
 FIRST_GAIN = 0.03  # short rounds gain a little on FedAvg even where nothing held it back
+RELATIVE_HEADROOM = 0.1
+WORST = -1e6
 
 
 @dataclass(frozen=True)
-class AccuracyMeter:
+class QualityMeter:
+    """It gives *scores*, of which higher is better and 0.01 is a point, or 1% of the original's."""
+
+    task: Task
     checked_on: str
     records: int
-    original: float  # 0 where there is nothing to measure on
+    original_quality: float  # NaN where there is nothing to measure on
     _measure: Callable[[Weights], float]
 
-    def accuracy(self, weights: Weights) -> float:
-        return self._measure(weights) if is_finite(weights) else 0
+    @property
+    def original(self) -> float:
+        """0 where there is nothing to measure on."""
+        return max(self._score_of(self.original_quality), 0)
+
+    def score(self, weights: Weights) -> float:
+        return self._score_of(self._measure(weights) if is_finite(weights) else math.nan)
+
+    def headroom(self, score: float) -> float:
+        """How much better a model could be."""
+        return RELATIVE_HEADROOM if self.task.measure.is_relative else 1 - score
+
+    def _score_of(self, quality: float) -> float:
+        measure = self.task.measure
+        if measure.is_relative:
+            quality = 1 - self.task.loss_between(self.original_quality, quality)
+        elif not measure.higher_is_better:
+            quality = 1 - quality
+        return max(quality, WORST) if math.isfinite(quality) else WORST * measure.is_relative
 
 
-def meter_for(job: JobContext) -> AccuracyMeter:
+def meter_for(job: JobContext) -> QualityMeter:
     """On the methods' part of the hold-out or, if that is small, on the sites' records."""
-    importance = utility.class_weights(job.federation)
+    federation, task = job.federation, job.network.task
+    importance = utility.class_weights(federation)
     if job.holdout:
         # Half plain accuracy and half the mean over classes, or a rare class could go unlearned.
         counts = job.holdout.labels.bincount(minlength=len(importance)).float()
         importance *= 1 + counts[counts > 0].mean() / counts.clamp(min=1)
     if meter := holdout_meter(job, importance):
-        [original] = job.measure_original(lambda weights: [meter.accuracy(weights)])
-        return AccuracyMeter("hold-out", len(meter.records), original, meter.accuracy)
+        [original] = job.measure_original(lambda weights: [meter.quality(weights)])
+        if math.isfinite(original):
+            return QualityMeter(task, "hold-out", len(meter.records), original, meter.quality)
 
-    def at_sites(weights: Weights) -> float:
-        by_client = job.federation.retained_accuracy({"model": weights}, RECORDS_CHECKED_AT_SITES)
-        return over_all(by_client)["model"].value if by_client else 0
+    def at_sites(weights: Weights, fit_personal: bool = False) -> float:
+        models, most = {"model": weights}, RECORDS_CHECKED_AT_SITES
+        by_client = federation.retained_quality(models, most, fit_personal=fit_personal)
+        return federation.over_all(by_client)["model"].value if by_client else math.nan
 
-    records = min(sum(job.federation.retained_sizes.values()), RECORDS_CHECKED_AT_SITES)
-    [original] = job.measure_original(lambda weights: [at_sites(weights)])
-    return AccuracyMeter("retained records", records, original, at_sites)
+    records = min(sum(federation.retained_sizes.values()), RECORDS_CHECKED_AT_SITES)
+    [original] = job.measure_original(lambda weights: [at_sites(weights, fit_personal=True)])
+    return QualityMeter(task, "retained records", records, original, at_sites)
 
 
-def accuracy_to_match(
-    job: JobContext, meter: AccuracyMeter, share: float, most_rounds: int
+def score_to_match(
+    job: JobContext, meter: QualityMeter, share: float, most_rounds: int
 ) -> tuple[float, int]:
     """The original's, unless the data to forget was holding it back. Also the rounds that it ran.
 
     To tell, a copy trains on for as long as that clearly helps, each round on a `share` of the
-    retained records. Only its accuracy is kept.
+    retained records. Only its score is kept.
     """
     federation = job.federation
 
@@ -65,7 +91,7 @@ def accuracy_to_match(
                 like, seed = federation.late_round(done), derive_seed(job.seed, "goal", done)
                 done += 1
                 weights = federation.train_round(weights, like, seed, share)
-                reached = meter.accuracy(weights)
+                reached = meter.score(weights)
                 if reached < best + (FIRST_GAIN if done == 1 else CLEAR_GAIN):
                     break
                 best = reached

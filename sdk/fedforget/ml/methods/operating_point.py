@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fedforget.ml.federation.context import JobContext, Unlearned
+from fedforget.ml.measures import statistics
 from fedforget.protocol.orders import FEWEST_SCORED
 
 STEP, MOST_STEPS = 0.05, 400  # in logits
@@ -21,13 +22,14 @@ NOTE = (
 def restored(job: JobContext, unlearned: Unlearned, slack: float) -> Unlearned | None:
     """The same weights with no class over `slack` below its old recall, if biases can do that."""
     network, holdout = job.network, job.holdout
-    shape = (network.spec.num_classes,)
-    biases = [n for n in network.head_parameter_names if unlearned.weights[n].shape == shape]
-    if not holdout or len(biases) != 1:
+    spec, weights = network.spec, unlearned.weights
+    shape = (spec.outputs or spec.num_classes,)
+    biases = [name for name in network.head.parameter_names if weights[name].shape == shape]
+    if not (holdout and spec.has_classes) or len(biases) != 1:
         return None
     before, after = (network.logits(w, holdout).cpu() for w in (job.original, unlearned.weights))
     labels = holdout.labels.cpu()
-    floor = _recalls(before, labels) - slack
+    floor = statistics.recalls(before, labels) - slack
     floor[labels.bincount(minlength=len(floor)) < FEWEST_SCORED] = 0
     floor[sorted(job.federation.exclude.classes)] = 0
     offsets = offsets_reaching(floor, after, labels)
@@ -35,6 +37,8 @@ def restored(job: JobContext, unlearned: Unlearned, slack: float) -> Unlearned |
         return None
     bias = unlearned.weights[biases[0]]
     step = {"step": "operating point", "classes_raised": int((offsets > 0).sum())}
+    if len(bias) == 1:  # one logit, for the second class against the first
+        offsets = offsets.diff()
     return Unlearned(
         {**unlearned.weights, biases[0]: bias + offsets.to(bias)}, [*unlearned.steps, step]
     )
@@ -44,14 +48,8 @@ def offsets_reaching(floor: Tensor, logits: Tensor, labels: Tensor) -> Tensor | 
     """Raising a class only lowers the recall of others, so the first offsets found are least."""
     offsets = torch.zeros(len(floor))
     for _ in range(MOST_STEPS):
-        is_short = _recalls(logits + offsets, labels) < floor
+        is_short = statistics.recalls(logits + offsets, labels) < floor
         if not is_short.any():
             return offsets
         offsets += STEP * is_short
     return None
-
-
-def _recalls(logits: Tensor, labels: Tensor) -> Tensor:
-    classes = logits.shape[1]
-    found = labels[logits.argmax(1) == labels].bincount(minlength=classes)
-    return found / labels.bincount(minlength=classes).clamp(min=1)

@@ -1,7 +1,7 @@
 """FedCARE's recovery (section 3.3): train only the head, and never back toward the original."""
 
 from fedforget.ml.federation.context import JobContext
-from fedforget.ml.models.network import derive_seed
+from fedforget.ml.models.devices import derive_seed
 from fedforget.ml.models.projection import without_conflict
 from fedforget.ml.models.weights import Weights, flatten, with_vector
 from fedforget.protocol import orders
@@ -16,7 +16,7 @@ def recover(
     filter_rollback: bool = True,
 ) -> Weights:
     federation, network = job.federation, job.network
-    names = network.head_parameter_names if freeze else network.parameter_names
+    names = network.head.parameter_names if freeze else network.parameter_names
     if not names:  # the whole head is tied to the backbone
         return unlearned
     original = job.original if filter_rollback else unlearned
@@ -28,7 +28,6 @@ def recover(
         def order(name: str) -> orders.Order:
             return orders.TrainHead(
                 exclude=federation.exclude.at(name),
-                training=network.spec.training,
                 seed=derive_seed(seed, name),
                 features_key=features_key,
             )

@@ -5,7 +5,7 @@ from itertools import cycle, islice
 import torch
 
 from fedforget.ml.federation.context import JobContext, Unlearned
-from fedforget.ml.models.network import derive_seed
+from fedforget.ml.models.devices import derive_seed
 
 ROUNDS_DONE = "/rounds-done"  # beside the weights; no module's tensor has such a name
 

@@ -1,45 +1,48 @@
-"""A method's own check of accuracy, on its part of the hold-out."""
+"""A method's own check of quality, on its part of the hold-out."""
 
 from functools import cached_property
 
-import torch
 from torch import Tensor
 
-from fedforget.ml.federation import utility
 from fedforget.ml.federation.context import JobContext
 from fedforget.ml.measures import statistics
 from fedforget.ml.models.records import Records
 from fedforget.ml.models.weights import Weights
-from fedforget.protocol.findings import Estimate
+from fedforget.ml.tasks.base import Scored
+from fedforget.protocol.findings import ACCURACY, Estimate
 
 FEWEST_RECORDS, MOST_RECORDS = 500, 3000
+FEWEST_OF_MANY_LABELS = 16  # a record of many pixels or tokens says far more than one label does
 SURELY_UNDER = 0.02  # for the top of the drop's 95% interval
 SLIGHT_DROP = 0.0065  # enough by itself, or a small hold-out would allow nothing
 
 
 class HoldoutMeter:
-    def __init__(self, job: JobContext, records: Records, importance: Tensor) -> None:
+    """With `importance`, accuracy counts each record by that much."""
+
+    def __init__(self, job: JobContext, records: Records, importance: Tensor | None) -> None:
         self._job, self.records, self._importance = job, records, importance
 
     @cached_property
-    def _before(self) -> Tensor:
-        return self._right(self._job.original)
+    def _before(self) -> Scored:
+        return self._score(self._job.original)
 
-    def _right(self, weights: Weights) -> Tensor:
-        return statistics.is_right(
-            self._job.network.logits(weights, self.records), self.records.labels
-        )
+    def _score(self, weights: Weights) -> Scored:
+        return self._job.network.score(weights, self.records)
 
-    def drop(self, weights: Weights) -> Estimate:
-        """The accuracy lost against the original."""
-        return utility.weighted_drop(self._before, self._right(weights), self._importance)
+    def drop(self, weights: Weights) -> Estimate | None:
+        """The quality lost against the original."""
+        return self._job.network.task.drop(self._before, self._score(weights))
 
-    def accuracy(self, weights: Weights) -> float:
-        return float(self._importance @ self._right(weights).float() / self._importance.sum())
+    def quality(self, weights: Weights) -> float:
+        observed, importance = self._score(weights).observed, self._importance
+        if importance is None:
+            return self._job.network.task.quality(*observed)
+        return float(importance @ statistics.is_right(*observed).float() / importance.sum())
 
 
-def is_slight(drop: Estimate) -> bool:
-    return drop.high <= SURELY_UNDER or drop.value <= SLIGHT_DROP
+def is_slight(drop: Estimate | None) -> bool:
+    return drop is not None and (drop.high <= SURELY_UNDER or drop.value <= SLIGHT_DROP)
 
 
 def holdout_meter(
@@ -48,10 +51,19 @@ def holdout_meter(
     """None with under `fewest` usable records."""
     if job.holdout is None:
         return None
-    if class_weights is None:
-        class_weights = torch.ones(job.network.spec.num_classes)
     usable = ~job.holdout.has_label(job.federation.exclude.classes)
-    records = job.holdout[usable & (class_weights[job.holdout.labels] > 0)][:MOST_RECORDS]
+    if job.network.task.measure != ACCURACY:
+        class_weights = None
+    if class_weights is not None:
+        usable &= class_weights[job.holdout.labels] > 0
+    records = job.holdout[usable][:MOST_RECORDS]
+    if job.network.spec.task in {"segmentation", "causal-lm"}:
+        fewest = FEWEST_OF_MANY_LABELS
+    elif job.network.task.measure != ACCURACY:
+        # A site's records say little: these measures go on rising as a model overfits.
+        fewest //= 5
     if len(records) < fewest:
         return None
-    return HoldoutMeter(job, records, class_weights[records.labels])
+    return HoldoutMeter(
+        job, records, None if class_weights is None else class_weights[records.labels]
+    )

@@ -1,14 +1,16 @@
 """FedCARE's data-free generator (Eq. 1-5): pseudo-samples that stand in for retained data."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
-from fedforget.ml.models.network import Network, global_seed
+from fedforget.ml.models.devices import global_seed
+from fedforget.ml.models.network import Network
+from fedforget.ml.models.records import Records
 from fedforget.ml.models.weights import Weights
-from fedforget.protocol.orders import GeneratorNorm
+from fedforget.protocol.orders import GeneratorNorm, InputScale
 
 LATENT = 32
 WIDTHS = (32, 16, 8)
@@ -18,6 +20,7 @@ BATCH = 64
 LEARNING_RATE = 2e-3
 TV_ATTENUATION = 0.05  # η
 DIVERSITY_WEIGHT = 0.5
+RECORDS_FOR_SCALE = 256
 
 
 class PlanarGroupNorm(nn.GroupNorm):
@@ -91,6 +94,11 @@ def sameness(samples: Tensor, latent: Tensor, eps: float = 1e-5) -> Tensor:
     return 1 / (apart[0] / apart[1] + eps)
 
 
+def scale_of(records: Records) -> InputScale:
+    deviation, mean = torch.std_mean(records.inputs.float().transpose(0, 1).flatten(1), 1)
+    return InputScale(mean.tolist(), deviation.tolist())
+
+
 def load_generator(
     network: Network, weights: Mapping[str, Tensor], norm: GeneratorNorm
 ) -> Generator:
@@ -103,16 +111,18 @@ def train_generator(
     network: Network,
     weights: Mapping[str, Tensor],
     norm: GeneratorNorm,
-    scale: tuple[Sequence[float], Sequence[float]],
+    scale: InputScale,
     steps: int,
 ) -> Weights:
-    """Invert the model (Eq. 3). `scale` is the inputs' mean and deviation, by channel."""
+    """Invert the model (Eq. 3)."""
     spec, device = network.spec, network.device
     network.load(weights)
     pairs = min(BATCH, network.most_at_once) // 2
     with global_seed(0, device):  # one generator for a checkpoint, whichever request comes first
         generator = Generator(spec.input_shape, spec.num_classes, norm).to(device)
-        for buffer, values in zip((generator.mean, generator.deviation), scale, strict=True):
+        for buffer, values in zip(
+            (generator.mean, generator.deviation), (scale.mean, scale.deviation), strict=True
+        ):
             buffer.copy_(torch.tensor(values).view_as(buffer))
         if network.is_accelerated:
             generator.to(memory_format=torch.channels_last)

@@ -6,17 +6,23 @@ again where their module knows how, and are otherwise reported.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor, nn
 
+from fedforget.ml.models.weights import Weights, tensors_of
+
 RESETS = ("reset_parameters", "_reset_parameters", "reset_running_stats")
 CHANCE_CORRELATION = 6  # standard errors
+GLIMPSE = 4096  # values, which are enough to rule out nearly any large tensor
 
 
 def is_plainly_data_free(tensor: Tensor) -> bool:
     """A round constant, a range, or a mask whose pattern is a triangle, a diagonal or a block."""
+    glimpse = tensor.detach().flatten()[:GLIMPSE].double()
+    if len(glimpse.unique()) > 2 and not (glimpse.diff() == 1).all():
+        return False
     values = tensor.detach().cpu().double()
     flat, levels = values.flatten(), values.unique().tolist()
     if len(levels) > 2:
@@ -33,8 +39,12 @@ def is_plainly_data_free(tensor: Tensor) -> bool:
 
 
 def _is_round(value: float) -> bool:
-    """Two significant digits, as a person types; or the lowest float, as masks use."""
-    return abs(value) > 1e30 or math.isclose(value, float(f"{value:.2g}"), rel_tol=1e-6)
+    """Two significant digits, as a person types; the lowest float, as masks use; or epsilon."""
+    return (
+        abs(value) > 1e30
+        or value == torch.finfo().eps
+        or math.isclose(value, float(f"{value:.2g}"), rel_tol=1e-6)
+    )
 
 
 def _may_be_loaded(tensor: Tensor, twin: Tensor) -> bool:
@@ -46,30 +56,44 @@ def _may_be_loaded(tensor: Tensor, twin: Tensor) -> bool:
     return not is_plainly_data_free(tensor)
 
 
-def _loaded(module: nn.Module, twin: nn.Module) -> list[str]:
-    others = twin.state_dict()
-    return [name for name, t in module.state_dict().items() if _may_be_loaded(t, others[name])]
+def _loaded(module: nn.Module, twin: nn.Module, names: Collection[str]) -> list[str]:
+    own, others = tensors_of(module), tensors_of(twin)
+    return [name for name in names if _may_be_loaded(own[name], others[name])]
 
 
 @torch.no_grad()
-def build_afresh(build: Callable[[], nn.Module], seed: int) -> tuple[nn.Module, list[str]]:
-    """A module, and the tensors in it that are still as its factory loaded them."""
-    module, twin = build(), build()
+def build_afresh(
+    build: Callable[[], nn.Module], seed: int, names: Collection[str]
+) -> tuple[Weights, list[str]]:
+    """These tensors of a new module, and those of them that are as its factory loaded them."""
+    module, twin = _only(names, build()), _only(names, build())
     torch.default_generator.manual_seed(seed + 1)  # the factory may have set a seed of its own
-    for owner in dict.fromkeys(name.rpartition(".")[0] for name in _loaded(module, twin)):
+    for owner in dict.fromkeys(name.rpartition(".")[0] for name in _loaded(module, twin, names)):
         for part in (module.get_submodule(owner), twin.get_submodule(owner)):
             if reset := next((getattr(part, n) for n in RESETS if hasattr(part, n)), None):
                 reset()
-    return module, _loaded(module, twin)
+    tensors = tensors_of(module)
+    return {name: tensors[name].detach() for name in names}, _loaded(module, twin, names)
+
+
+def _only(names: Collection[str], module: nn.Module) -> nn.Module:
+    """The other parameters keep their shapes and give up their memory: they may be a large base."""
+    for name, parameter in list(module.named_parameters(remove_duplicate=False)):
+        if name not in names:
+            owner, _, own_name = name.rpartition(".")
+            setattr(module.get_submodule(owner), own_name, nn.Parameter(parameter.to("meta")))
+    return module
 
 
 @torch.no_grad()
-def fixed_tensors(module: nn.Module, sample: Tensor) -> list[str]:
-    """Frozen parameters, and buffers that a step of training leaves alone. It runs that step."""
-    before = {name: tensor.clone() for name, tensor in module.state_dict().items()}
-    module.train()(sample)
-    return [
-        name
-        for name, tensor in module.state_dict(keep_vars=True).items()
-        if not tensor.requires_grad and torch.equal(tensor, before[name])
-    ]
+def fixed_tensors(
+    module: nn.Module, run: Callable[[], object], names: Collection[str]
+) -> list[str]:
+    """Of these, the parameters without gradients and the buffers that `run` leaves alone."""
+    tensors, was_training = tensors_of(module), module.training
+    before = {name: tensors[name].clone() for name in names if not tensors[name].requires_grad}
+    module.train()
+    run()
+    module.train(was_training)
+    after = tensors_of(module)
+    return [name for name, tensor in before.items() if torch.equal(tensor, after[name])]

@@ -1,4 +1,4 @@
-"""Muon (Jordan et al., 2024) as a server's optimiser: every direction of a layer learns alike.
+"""Muon (Jordan et al., 2024) and its use here: every direction of a layer learns alike.
 
 Plain descent spends its steps on the few directions with large gradients. Muon replaces a layer's
 step by the nearest orthogonal matrix, and so needs few steps and no tuning to the model.
@@ -6,11 +6,14 @@ step by the nearest orthogonal matrix, and so needs few steps and no tuning to t
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
+from typing import Literal
 
 import torch
 from torch import Tensor
 
+from fedforget.ml.models.network import TRAINING_PASSES, Network
 from fedforget.ml.models.weights import Weights
 
 MOMENTUM, SQUARES_MOMENTUM = 0.8, 0.95
@@ -52,16 +55,37 @@ def _moment(moments: Weights, key: str, like: Tensor) -> Tensor:
     return moments[key]
 
 
-def direction(
-    name: str, gradient: Tensor, moments: Weights, steps: int, *, orthogonal: bool
-) -> Tensor:
-    """What to subtract at a rate of 1. It is Adam's if not `orthogonal`. `moments` is updated."""
-    mean = _moment(moments, f"mean/{name}", gradient)
-    ahead = gradient.lerp(mean.lerp_(gradient, 1 - MOMENTUM), MOMENTUM)  # Nesterov
-    if orthogonal:
-        matrix = orthogonalise(ahead.flatten(1))
-        return matrix.reshape(ahead.shape) * math.sqrt(max(1, len(matrix) / matrix.shape[1]))
-    squares = _moment(moments, f"squares/{name}", gradient)
-    squares.lerp_(gradient.square(), 1 - SQUARES_MOMENTUM)
-    spread = (squares / (1 - SQUARES_MOMENTUM**steps)).sqrt_().add_(1e-8)
-    return ahead / spread * (gradient[0].numel() ** -0.5 if gradient.ndim > 1 else VECTOR_RATE)
+@dataclass(frozen=True)
+class Optimizer:
+    """Muon, with Adam scaled to match where it cannot be used; or, for pre-trained weights, Adam.
+
+    It keeps no state of its own, so the same code steps at the worker and at a site.
+    """
+
+    kind: Literal["muon", "adam"]
+    orthogonal: Mapping[str, int]  # the matrices that are orthogonalised, with their costs
+
+    @classmethod
+    def of(cls, kind: Literal["muon", "adam"], network: Network, batch: int) -> "Optimizer":
+        """Wide dense layers would cost more to orthogonalise than to train."""
+        names = set(network.parameter_names if kind == "muon" else ())
+        shapes = {spec.name: spec.shape for spec in network.exchanged if spec.name in names}
+        return cls(kind, affordable(shapes, TRAINING_PASSES * network.forward_flops * batch))
+
+    @property
+    def flops(self) -> int:
+        return sum(self.orthogonal.values())
+
+    def direction(self, name: str, gradient: Tensor, moments: Weights, steps: int) -> Tensor:
+        """What to subtract at a rate of 1. `moments` is updated."""
+        mean = _moment(moments, f"mean/{name}", gradient)
+        ahead = gradient.lerp(mean.lerp_(gradient, 1 - MOMENTUM), MOMENTUM)  # Nesterov
+        if name in self.orthogonal:
+            matrix = orthogonalise(ahead.flatten(1))
+            return matrix.reshape(ahead.shape) * math.sqrt(max(1, len(matrix) / matrix.shape[1]))
+        squares = _moment(moments, f"squares/{name}", gradient)
+        squares.lerp_(gradient.square(), 1 - SQUARES_MOMENTUM)
+        spread = (squares / (1 - SQUARES_MOMENTUM**steps)).sqrt_().add_(1e-8)
+        if self.kind == "adam":
+            return ahead / spread
+        return ahead / spread * (gradient[0].numel() ** -0.5 if gradient.ndim > 1 else VECTOR_RATE)

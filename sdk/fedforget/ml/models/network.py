@@ -1,90 +1,44 @@
 """A registered model's code, ready to run any of its checkpoints."""
 
 import contextlib
+import math
 import os
-import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from fedforget.errors import FedforgetError
 from fedforget.ml import architectures
-from fedforget.ml.models import initialisation
+from fedforget.ml.models import initialisation, samples
+from fedforget.ml.models.devices import best_device, global_seed, has_fast_bfloat16
+from fedforget.ml.models.head import Head
 from fedforget.ml.models.records import Records
-from fedforget.ml.models.weights import Weights
+from fedforget.ml.models.weights import Weights, for_computing, is_as_registered, tensors_of
+from fedforget.ml.tasks import task_for
+from fedforget.ml.tasks.base import Batch, Scored, first_input
+from fedforget.protocol.records import inputs_of
 from fedforget.protocol.spec import ModelSpec, mismatch, parameter_names
 
 MOST_AT_ONCE = 4096
+MOST_OUTPUTS_AT_ONCE = 2**24  # values, when scoring: a language model has a vocabulary a token
 TRAINING_PASSES = 3  # a backward pass costs about two forward ones
 
-
-def best_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
-def is_spoiled(device: torch.device) -> bool:
-    """After a fault on the device, every CUDA call in the process fails. Only a restart helps."""
-    try:
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-    except RuntimeError:
-        return True
-    return False
-
-
-def has_fast_bfloat16(device: torch.device) -> bool:
-    """In hardware: where it is emulated, it is slower than float32."""
-    if device.type == "cuda":
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return bool(torch.cpu._is_avx512_bf16_supported())
+Augment = Callable[[Batch, Tensor], tuple[Batch, Tensor]]
 
 
 def allowed_architectures() -> list[str]:
-    """The factories that the owner of this machine lets it import."""
+    """The factories, tasks and augmentations that the owner of this machine lets it import."""
     return os.environ.get("FEDFORGET_ARCHITECTURES", "").replace(",", " ").split()
-
-
-def derive_seed(seed: int, *purpose: object) -> int:
-    """A seed for one use, the same on every machine."""
-    return zlib.crc32(repr((seed, *purpose)).encode())
-
-
-@contextlib.contextmanager
-def global_seed(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed what takes no generator (dropout, initialisers), and restore the caller's state."""
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        # `torch.manual_seed` also seeds absent devices, and takes a stack trace for each.
-        torch.default_generator.manual_seed(seed)
-        if device.type == "cuda":
-            torch.cuda.manual_seed(seed)
-        yield
-
-
-def fingerprint_input(input_shape: Sequence[int], input_dtype: str) -> Tensor:
-    """Two random inputs. NumPy promises that `RandomState` never changes its stream."""
-    values = torch.from_numpy(np.random.RandomState(0).standard_normal((2, *input_shape)))
-    return values.float() if input_dtype == "float32" else (values > 0).long()
-
-
-def logits_of(output: object) -> Tensor:
-    """Inception, GoogLeNet and Hugging Face models wrap their logits."""
-    logits = getattr(output, "logits", output)
-    if not isinstance(logits, Tensor) or logits.ndim != 2 or logits.shape[1] < 2:
-        raise FedforgetError(
-            "The model must return one tensor of shape [records, classes], "
-            "with a column for each of two or more classes."
-        )
-    return logits
 
 
 class Network:
     """One torch module, loaded with whichever weights a call names. Not thread-safe.
 
-    `flops` counts all the work done through it.
+    Weights hold the exchanged tensors alone. `stored_once` fetches the frozen and personal ones,
+    if the factory does not load the very same. `flops` counts all the work done through it.
     """
 
     def __init__(
@@ -92,41 +46,71 @@ class Network:
         spec: ModelSpec,
         device: torch.device | None = None,
         allowed: Collection[str] = (),
+        stored_once: Callable[[], Weights] = dict,
         *,
         accelerate: bool = True,
     ) -> None:
-        self.spec = spec
+        self.spec, self.exchanged, self.task = spec, spec.exchanged, task_for(spec, allowed)
         self.device = device or best_device()
         self.flops = 0
         self.most_at_once = MOST_AT_ONCE  # records in one pass; lowered when memory runs out
         self.parameter_names = parameter_names(spec.manifest)
-        # Only images: they lose little at 8 bits, where a table's raw columns would.
+        # Images and tokens lose little at 8 bits, where a table's raw columns would.
         self.is_accelerated = accelerate and len(spec.input_shape) == 3
         self.trains_in_bfloat16 = (
-            self.is_accelerated
+            (self.is_accelerated or (accelerate and spec.task == "causal-lm"))
+            and spec.task != "regression"
             and has_fast_bfloat16(self.device)
             and os.environ.get("FEDFORGET_BFLOAT16") != "0"
         )
-        self._allowed = allowed
-        self.module = self._build().float().to(self.device)
-        self._recurrent = [part for part in self.module.modules() if isinstance(part, nn.RNNBase)]
-        for part in self.module.modules():
-            if isinstance(part, nn.Embedding | nn.EmbeddingBag):
-                part.sparse = False  # the same gradient, in the form that every method takes
-        shapes = {name: tensor.shape for name, tensor in self.module.state_dict().items()}
+        self._allowed, self._inputs = allowed, list(inputs_of(spec).values())
+        augment = spec.training.augment
+        self.augment: Augment | None = (
+            architectures.resolve("Augmentation", augment, allowed) if augment else None
+        )
+        self.module = self._build()
+        shapes = {name: tensor.shape for name, tensor in tensors_of(self.module).items()}
         if fault := mismatch(spec.manifest, shapes):
             raise FedforgetError(
                 f'Architecture "{spec.architecture}" does not build the registered model: {fault}.'
             )
+        self._set_aside(stored_once)
+        self.module.to(self.device)
+        self._recurrent = [part for part in self.module.modules() if isinstance(part, nn.RNNBase)]
+        for part in self.module.modules():
+            if isinstance(part, nn.Embedding | nn.EmbeddingBag):
+                part.sparse = False  # the same gradient, in the form that every method takes
         if self.is_accelerated and ":" not in spec.architecture:
             # Faster, but it breaks the `.view` calls that are common in operators' own code.
             self.module.to(memory_format=torch.channels_last)
+        self.head = Head(spec, self.module, self._run_sample, self.task.outputs)
 
     def _build(self) -> nn.Module:
         spec = self.spec
-        return architectures.build(
-            spec.architecture, spec.input_shape, spec.num_classes, self._allowed
+        outputs = spec.outputs or spec.num_classes
+        module = architectures.build(spec.architecture, spec.input_shape, outputs, self._allowed)
+        module.float()
+        if samples.has_lazy_tensors(module) or any(map(samples.is_unsettled, module.buffers())):
+            with torch.no_grad():
+                samples.call(module.eval(), samples.sample_inputs(self._inputs))
+        return module
+
+    def _set_aside(self, stored_once: Callable[[], Weights]) -> None:
+        """The module takes the frozen tensors themselves, so that they are in memory once."""
+        tensors, owners = (
+            tensors_of(self.module),
+            [s for s in self.spec.stored_once if not s.tied_to],
         )
+        is_loaded = all(is_as_registered(tensors[spec.name], spec) for spec in owners)
+        given = {} if is_loaded else for_computing(stored_once(), torch.device("cpu"))
+        self._personal: Weights = {}
+        for spec in self.spec.stored_once:
+            tensor = tensors[spec.name].requires_grad_(False)
+            value = given.get(spec.tied_to or spec.name, tensor.data)
+            if spec.role == "personal":
+                self._personal[spec.name] = value.clone()
+            else:
+                tensor.data = value
 
     def near(self, inputs: Tensor) -> Tensor:
         """On the GPU, if that leaves most of its memory free: no batch then needs a copy."""
@@ -135,24 +119,36 @@ class Network:
         free, total = torch.cuda.mem_get_info(self.device)
         return inputs.to(self.device) if free - inputs.nbytes > 0.7 * total else inputs
 
-    def _build_afresh(self, seed: int) -> tuple[nn.Module, list[str]]:
+    def _build_afresh(self, seed: int) -> tuple[Weights, list[str]]:
+        names = dict.fromkeys(spec.name for spec in self.exchanged)
         with global_seed(seed, self.device):
-            if ":" not in self.spec.architecture:
-                return self._build().float(), []
-            return initialisation.build_afresh(lambda: self._build().float(), seed)
+            if ":" in self.spec.architecture:
+                return initialisation.build_afresh(self._build, seed, names)
+            tensors = tensors_of(self._build())
+            return {name: tensors[name].detach() for name in names}, []
 
     def fresh_weights(self, seed: int) -> Weights:
         """A random initialisation, even from a factory that loads trained weights."""
-        return dict(self._build_afresh(seed)[0].to(self.device).state_dict())
+        return for_computing(self._build_afresh(seed)[0], self.device)
 
     @cached_property
     def fixed_names(self) -> list[str]:
-        """The tensors that no training changes, such as a scaler's or a frozen layer's."""
+        """The exchanged tensors that no training changes, such as a scaler's."""
         if ":" not in self.spec.architecture:
             return []  # what a library's model fixes, its code computes
         with global_seed(0, self.device):
-            sample = fingerprint_input(self.spec.input_shape, self.spec.input_dtype)
-            return initialisation.fixed_tensors(self._build().float(), sample)
+            return initialisation.fixed_tensors(
+                self.module,
+                lambda: self._run(samples.sample_inputs(self._inputs)),
+                [spec.name for spec in self.exchanged],
+            )
+
+    @cached_property
+    def stored_once_with_content(self) -> list[str]:
+        """The frozen and personal tensors whose registered values could have come from data."""
+        tensors = tensors_of(self.module) | self._personal
+        names = (spec.name for spec in self.spec.stored_once)
+        return [name for name in names if not initialisation.is_plainly_data_free(tensors[name])]
 
     @cached_property
     def unreplaced_names(self) -> list[str]:
@@ -175,21 +171,35 @@ class Network:
                 parameter.requires_grad_(required)
 
     def load(self, weights: Mapping[str, Tensor]) -> nn.Module:
+        """Personal tensors go back to their registered values, unless `weights` has them."""
         state = self.module.state_dict()  # it carries version notes that some modules insist on
-        state.update({spec.name: weights[spec.tied_to or spec.name] for spec in self.spec.manifest})
-        self.module.load_state_dict(state)
+        for spec in self.spec.stored_once:
+            del state[spec.name]
+        state.update({spec.name: weights[spec.tied_to or spec.name] for spec in self.exchanged})
+        state.update({name: weights.get(name, own) for name, own in self._personal.items()})
+        self.module.load_state_dict(state, strict=False)
         return self.module.eval()
 
-    def snapshot(self) -> Weights:
+    def snapshot(self, *, with_personal: bool = False) -> Weights:
+        tensors, names = tensors_of(self.module), [spec.name for spec in self.exchanged]
         return {
-            name: tensor.clone(memory_format=torch.contiguous_format)
-            for name, tensor in self.module.state_dict().items()
+            name: tensors[name].detach().clone(memory_format=torch.contiguous_format)
+            for name in [*names, *(self._personal if with_personal else ())]
         }
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        """Logits of the loaded weights. With gradients on, a backward pass is counted too."""
+    def batch_of(self, records: Records, *, augmented: bool = False) -> tuple[Batch, Tensor]:
+        """On the device, as the model and its task take it."""
+        inputs, labels = records.read()
+        inputs, labels = self._placed(inputs), labels.to(self.device)
+        if augmented and self.augment:
+            inputs, labels = self.augment(inputs, labels)
+        return self.task.prepare(inputs, labels)
+
+    def forward(self, inputs: Batch) -> Tensor:
+        """Outputs of the loaded weights. With gradients on, a backward pass is counted too."""
         passes = TRAINING_PASSES if torch.is_grad_enabled() else 1
-        self.flops += passes * len(inputs) * self.forward_flops
+        records = first_input(inputs).numel() / math.prod(self.spec.input_shape)
+        self.flops += round(passes * records * self.forward_flops)
         with self.training_precision(), self._without_cudnn_if_it_cannot_go_back():
             return self._run(inputs).float()
 
@@ -204,15 +214,40 @@ class Network:
         is_reduced = self.trains_in_bfloat16 and torch.is_grad_enabled()
         return torch.autocast(self.device.type, torch.bfloat16, enabled=is_reduced)
 
-    def _run(self, inputs: Tensor) -> Tensor:
-        dtype = getattr(torch, self.spec.input_dtype)
-        return logits_of(self.module(inputs.to(self.device, dtype)))
+    def _placed(self, inputs: Batch) -> Batch:
+        if isinstance(inputs, Tensor):
+            return inputs.to(self.device, getattr(torch, self.spec.input_dtype))
+        return {
+            i.name: inputs[i.name].to(self.device, getattr(torch, i.dtype)) for i in self._inputs
+        }
+
+    def _run(self, inputs: Batch) -> Tensor:
+        return self.task.outputs(samples.call(self.module, self._placed(inputs)))
+
+    def _outputs(
+        self, weights: Mapping[str, Tensor], records: Records
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        most = min(self.most_at_once, max(MOST_OUTPUTS_AT_ONCE // self._sample_cost[1], 1))
+        self.load(weights)
+        for batch in records.in_order(most):
+            inputs, labels = self.batch_of(batch)
+            yield self.forward(inputs), labels
+
+    @torch.no_grad()
+    def score(self, weights: Mapping[str, Tensor], records: Records) -> Scored:
+        """On the CPU, for one record or more."""
+        task, parts = self.task, []
+        for outputs, labels in self._outputs(weights, records):
+            parts.append([task.margins(outputs, labels), *task.observe(outputs, labels)])
+        margins, *observed = (torch.cat(column).cpu() for column in zip(*parts, strict=True))
+        if margins.shape != (len(records),):
+            raise FedforgetError(f'Task "{self.spec.task}" must give one loss for each record.')
+        return Scored(tuple(observed), margins)
 
     @torch.no_grad()
     def logits(self, weights: Mapping[str, Tensor], records: Records) -> Tensor:
-        """On the CPU, beside the labels."""
-        self.load(weights)
-        batches = [self.forward(batch.inputs) for batch in records.in_order(self.most_at_once)]
+        """On the CPU, beside the labels. For a task with classes."""
+        batches = [outputs for outputs, _ in self._outputs(weights, records)]
         return torch.cat(batches).cpu() if batches else torch.empty(0, self.spec.num_classes)
 
     @torch.no_grad()
@@ -220,20 +255,20 @@ class Network:
         """What the head is given for each record, and the logits that follow."""
         seen: list[Tensor] = []
         _ = self.forward_flops  # its first use runs the model, which the hook must not see
-        with self.head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        with self.head.module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
             logits = self.logits(weights, records)
         return torch.cat(seen), logits
 
     def fingerprint(self, weights: Mapping[str, Tensor]) -> Tensor:
         self.load(weights)
-        return self._run_sample().cpu()
+        return samples.fingerprint_of(self._run_sample(), has_classes=self.spec.has_classes).cpu()
 
     def check_fingerprint(
         self, weights: Mapping[str, Tensor], expected: Sequence[Sequence[float]]
     ) -> None:
         """Catch code that has the right tensors but computes something else with them."""
-        wanted = torch.tensor(expected)
-        error = float((self.fingerprint(weights) - wanted).abs().max())
+        wanted, found = torch.tensor(expected), self.fingerprint(weights)
+        error = float((found - wanted).abs().max()) if found.shape == wanted.shape else math.inf
         # Wide enough for TF32 on a GPU, and far below what a changed layer does.
         if not error <= 0.01 * float(wanted.abs().max()) + 1e-5:
             raise FedforgetError(
@@ -245,58 +280,18 @@ class Network:
     def _run_sample(self) -> Tensor:
         was_training = self.module.training
         self.module.eval()
-        logits = self._run(fingerprint_input(self.spec.input_shape, self.spec.input_dtype))
+        outputs = self._run(samples.sample_inputs(self._inputs))
         self.module.train(was_training)
-        return logits
+        return outputs
 
     @cached_property
-    def forward_flops(self) -> int:
-        """For one record."""
+    def _sample_cost(self) -> tuple[int, int]:
+        """The FLOPs of one record's forward pass, and the values that it gives."""
         with FlopCounterMode(display=False) as counter:
-            records = len(self._run_sample())
-        return int(counter.get_total_flops()) // records
-
-    @cached_property
-    def head_name(self) -> str:
-        """As registered, or else the last module to run that has parameters of its own."""
-        modules = dict(self.module.named_modules())
-        if self.spec.head is not None:
-            if self.spec.head not in modules:
-                raise FedforgetError(f'The model has no module "{self.spec.head}" to be its head.')
-            return self.spec.head
-        ran: list[str] = []
-
-        def note(name: str) -> Callable[..., None]:
-            return lambda *_: ran.append(name)
-
-        with contextlib.ExitStack() as hooks:
-            for name, module in modules.items():
-                if any(True for _ in module.parameters(recurse=False)):
-                    hooks.enter_context(module.register_forward_pre_hook(note(name)))
-            self._run_sample()
-        return ran[-1]
+            outputs = self._run_sample()
+        return int(counter.get_total_flops()) // len(outputs), outputs[0].numel()
 
     @property
-    def head(self) -> nn.Module:
-        return self.module.get_submodule(self.head_name)
-
-    @cached_property
-    def head_parameter_names(self) -> list[str]:
-        """A tensor that is tied to the backbone counts as backbone."""
-        prefix = f"{self.head_name}." if self.head_name else ""
-        shared = {s.tied_to for s in self.spec.manifest if not s.name.startswith(prefix)}
-        return [n for n in self.parameter_names if n.startswith(prefix) and n not in shared]
-
-    @cached_property
-    def head_gives_logits(self) -> bool:
-        """False where more follows the head, such as pooling, so that features are not enough."""
-        seen: list[object] = []
-        with self.head.register_forward_hook(lambda _, __, output: seen.append(output)):
-            logits = self._run_sample()
-        output = seen[0]
-        return (
-            len(seen) == 1
-            and isinstance(output, Tensor)
-            and output.shape == logits.shape
-            and torch.allclose(output.log_softmax(1), logits.log_softmax(1), atol=1e-4)
-        )
+    def forward_flops(self) -> int:
+        """For one record of the registered size."""
+        return self._sample_cost[0]

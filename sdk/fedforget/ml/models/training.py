@@ -1,11 +1,15 @@
 """One client's ordinary training."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
-from fedforget.ml.models.network import Network, global_seed
+from fedforget.ml.models.devices import global_seed
+from fedforget.ml.models.network import Network
 from fedforget.ml.models.records import Records, seeded
 from fedforget.ml.models.weights import Weights
 from fedforget.protocol.spec import Training
@@ -25,23 +29,44 @@ def epochs(records: Records, training: Training, seed: int) -> Iterator[Records]
         yield from records.shuffled_batches(training.batch_size, generator)
 
 
-def add_gradient(forward: Callable[[Tensor], Tensor], batch: Records, most_at_once: int) -> None:
+def recipe_loss(network: Network, batch: Records) -> Tensor:
+    inputs, labels = network.batch_of(batch, augmented=True)
+    return network.task.training_loss(network.forward(inputs), labels)
+
+
+def add_gradient(loss_of: Callable[[Records], Tensor], batch: Records, most_at_once: int) -> None:
     """Of the mean loss. A batch that is too large for one pass is added up over several."""
     for part in batch.batches(most_at_once) if not 1 < len(batch) <= most_at_once else [batch]:
-        logits = forward(part.inputs)
-        loss = nn.functional.cross_entropy(logits, part.labels.to(logits.device))
-        (loss * (len(part) / len(batch))).backward()
+        (loss_of(part) * (len(part) / len(batch))).backward()
+
+
+def restraint(parameters: Sequence[Tensor], training: Training) -> Callable[[], None]:
+    """What the recipe does to each gradient: FedProx's pull back to here, then clipping."""
+    anchors = [p.detach().clone() for p in parameters] if training.proximal_mu else []
+
+    @torch.no_grad()
+    def restrain() -> None:
+        for parameter, anchor in zip(parameters, anchors, strict=False):
+            if parameter.grad is not None:
+                parameter.grad.add_(parameter - anchor, alpha=training.proximal_mu)
+        if training.clip_norm:
+            nn.utils.clip_grad_norm_(parameters, training.clip_norm)
+
+    return restrain
 
 
 def descend(
-    forward: Callable[[Tensor], Tensor],
-    optimizer: torch.optim.Optimizer,
+    loss_of: Callable[[Records], Tensor],
+    parameters: Sequence[Tensor],
+    training: Training,
     batches: Iterable[Records],
     most_at_once: int,
 ) -> None:
+    optimizer, restrain = make_optimizer(parameters, training), restraint(parameters, training)
     for batch in batches:
         optimizer.zero_grad()
-        add_gradient(forward, batch, most_at_once)
+        add_gradient(loss_of, batch, most_at_once)
+        restrain()
         optimizer.step()
 
 
@@ -51,9 +76,24 @@ def train_locally(
     records: Records,
     training: Training,
     seed: int,
+    batches: Iterable[Records] | None = None,
 ) -> Weights:
-    module = network.load(weights).train()
-    optimizer = make_optimizer(module.parameters(), training)
+    trained = [p for p in network.load(weights).train().parameters() if p.requires_grad]
+    batches = epochs(records, training, seed) if batches is None else batches
     with global_seed(seed, network.device):
-        descend(network.forward, optimizer, epochs(records, training, seed), network.most_at_once)
+        descend(partial(recipe_loss, network), trained, training, batches, network.most_at_once)
     return network.snapshot()
+
+
+@contextmanager
+def fresh_statistics(norms: Iterable[nn.Module]) -> Iterator[None]:
+    """Each BatchNorm among these keeps the plain mean of the batches that it sees from now on."""
+    momenta = {m: m.momentum for m in norms if isinstance(m, _BatchNorm) and m.training}
+    for norm in momenta:
+        norm.reset_running_stats()
+        norm.momentum = None
+    try:
+        yield
+    finally:
+        for norm, momentum in momenta.items():
+            norm.momentum = momentum

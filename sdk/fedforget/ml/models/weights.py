@@ -1,6 +1,7 @@
 """State dicts: describing, saving and doing arithmetic on them."""
 
 import math
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
@@ -11,10 +12,16 @@ from fedforget.protocol.spec import Manifest, TensorSpec
 Weights = dict[str, Tensor]
 
 
+def tensors_of(module: nn.Module) -> Weights:
+    """Its own tensors, not copies. What `get_extra_state` adds need not be a tensor."""
+    state = module.state_dict(keep_vars=True)
+    return {name: value for name, value in state.items() if isinstance(value, Tensor)}
+
+
 def manifest_of(module: nn.Module) -> Manifest:
     first_name: dict[int, str] = {}
     specs = []
-    for name, tensor in module.state_dict(keep_vars=True).items():
+    for name, tensor in tensors_of(module).items():
         owner = first_name.setdefault(id(tensor), name)
         is_float = tensor.is_floating_point()
         is_trained = isinstance(tensor, nn.Parameter)
@@ -76,10 +83,10 @@ def between(start: Mapping[str, Tensor], end: Mapping[str, Tensor], share: float
     }
 
 
-def weighted_average(updates: Iterable[tuple[Mapping[str, Tensor], int]]) -> Weights:
+def weighted_average(updates: Iterable[tuple[Mapping[str, Tensor], float]]) -> Weights:
     """FedAvg, holding one update at a time. Counters keep the last update's value."""
     mean: Weights = {}
-    total = 0
+    total = 0.0
     for update, examples in updates:
         if examples == 0:
             continue
@@ -95,3 +102,14 @@ def weighted_average(updates: Iterable[tuple[Mapping[str, Tensor], int]]) -> Wei
 def is_finite(weights: Mapping[str, Tensor]) -> bool:
     extremes = (tensor.aminmax() for tensor in weights.values() if tensor.numel())  # NaN spreads
     return all(math.isfinite(end) for ends in extremes for end in ends)
+
+
+def crc32_of(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+
+
+def is_as_registered(tensor: Tensor, spec: TensorSpec) -> bool:
+    """For a tensor that is stored once."""
+    return (
+        tensor.shape == spec.shape and crc32_of(tensor.to(getattr(torch, spec.dtype))) == spec.crc32
+    )

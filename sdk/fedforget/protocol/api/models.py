@@ -9,8 +9,11 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 from fedforget.protocol.api.common import Id, In, ModelName, Name, Out, Text
 from fedforget.protocol.spec import (
     BUILT_IN_ARCHITECTURES,
+    BUILT_IN_TASKS,
     TORCHVISION_PREFIX,
+    InputSpec,
     ModelSpec,
+    Privacy,
     TensorSpec,
     Training,
     parameter_names,
@@ -18,10 +21,15 @@ from fedforget.protocol.spec import (
 
 MOST_TENSORS = 20_000
 MOST_CLASSES = 100_000
+CODE_NAME = r"[\w.]+:[\w.]+"
 
 Logits = list[list[float]]
 TensorPatterns = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=1000)
+]
+Examples = Annotated[dict[Name, Annotated[float, Field(ge=0, le=1e15)]], Field(max_length=100_000)]
+PrivacySign = Literal[
+    "no-updates", "identical-updates", "secure-aggregation", "differential-privacy"
 ]
 CheckpointKind = Literal["registered", "round", "unlearned", "uploaded"]
 
@@ -33,9 +41,15 @@ class ModelIn(In):
         min_length=1, max_length=5, description="Of one record."
     )
     input_dtype: Literal["float32", "int64"] = "float32"
-    classes: list[Name] = Field(
-        min_length=2, max_length=MOST_CLASSES, description="A name for each output, in order."
+    named_inputs: tuple[InputSpec, ...] = Field(
+        (), max_length=32, description="If it takes keywords. The first is the one above."
     )
+    task: str = Field("multiclass", max_length=200)
+    classes: list[Name] = Field(
+        [], max_length=MOST_CLASSES, description="Of each class, label or structure, in order."
+    )
+    outputs: int | None = Field(None, ge=1, description="Its columns, if not one a class.")
+    privacy: Privacy | None = Field(None, description="Left out: nobody has said.")
     head: Name | None = Field(None, description="The classifier module; found if left out.")
     manifest: tuple[TensorSpec, ...] = Field(min_length=1, max_length=MOST_TENSORS)
     training: Training = Training()
@@ -51,13 +65,20 @@ class ModelIn(In):
     @classmethod
     def _known_form(cls, name: str) -> str:
         if name in BUILT_IN_ARCHITECTURES or re.fullmatch(
-            rf"{TORCHVISION_PREFIX}\w+|[\w.]+:[\w.]+", name
+            rf"{TORCHVISION_PREFIX}\w+|{CODE_NAME}", name
         ):
             return name
         raise ValueError(
             f'"{name}" is not one of {", ".join(BUILT_IN_ARCHITECTURES)}, '
             f"{TORCHVISION_PREFIX}NAME, or module:factory"
         )
+
+    @field_validator("task")
+    @classmethod
+    def _known_task(cls, name: str) -> str:
+        if name in BUILT_IN_TASKS or re.fullmatch(CODE_NAME, name):
+            return name
+        raise ValueError(f'"{name}" is not one of {", ".join(BUILT_IN_TASKS)}, or module:Class')
 
     @field_validator("manifest")
     @classmethod
@@ -70,11 +91,15 @@ class ModelIn(In):
                 raise ValueError(f"{spec.name}: counters, and only counters, are not floats")
             if spec.tied_to is not None:
                 owner = seen.get(spec.tied_to)
-                if owner is None or owner.tied_to or owner.shape != spec.shape:
-                    raise ValueError(f"{spec.name} must be tied to an earlier tensor of its shape")
+                if (
+                    owner is None
+                    or owner.tied_to
+                    or (owner.shape, owner.role) != (spec.shape, spec.role)
+                ):
+                    raise ValueError(f"{spec.name} must be tied to an earlier tensor like it")
             seen[spec.name] = spec
         if not parameter_names(manifest):
-            raise ValueError("there is no parameter")
+            raise ValueError("there is no parameter that is trained and shared")
         return manifest
 
     @model_validator(mode="after")
@@ -82,8 +107,49 @@ class ModelIn(In):
         count = len(self.classes)
         if len(set(self.classes)) != count:
             raise ValueError("two classes have the same name")
-        if self.fingerprint is not None and list(map(len, self.fingerprint)) != [count, count]:
-            raise ValueError(f"the fingerprint must be two rows of {count} logits, one a class")
+        fewest = {"multiclass": 2, "binary": 2, "segmentation": 2, "multilabel": 1}.get(
+            self.task, 0
+        )
+        most = 2 if self.task == "binary" else MOST_CLASSES if fewest else 0
+        if not fewest <= count <= most:
+            wanted = fewest if fewest == most else f"at least {fewest}"
+            raise ValueError(f'task "{self.task}" takes {wanted} classes, not {count}')
+        if not (count or self.outputs):
+            raise ValueError(f'task "{self.task}" needs the number of outputs')
+        if self.fingerprint is not None:
+            width = count if self.spec.has_classes else len(next(iter(self.fingerprint), ()))
+            if list(map(len, self.fingerprint)) != [width, width] or not width:
+                raise ValueError(f"the fingerprint must be two rows of {width} logits, one a class")
+        return self
+
+    @model_validator(mode="after")
+    def _fits_the_recipe(self) -> Self:
+        """A part of a recipe that the task would ignore is refused."""
+        training, weights = self.training, self.training.class_weights
+        if self.task in BUILT_IN_TASKS:
+            if weights is not None and (len(weights) != len(self.classes) or not self.classes):
+                raise ValueError(
+                    f"there are {len(weights)} class_weights for {len(self.classes)} classes"
+                )
+            if training.dice_weight and self.task != "segmentation":
+                raise ValueError("dice_weight is only for segmentation")
+            if training.label_smoothing and self.task == "regression":
+                raise ValueError("label_smoothing is not for regression")
+        if weights and not (min(weights) >= 0 and max(weights) > 0):
+            raise ValueError("class_weights must not be negative, nor all 0")
+        if training.augment and not re.fullmatch(CODE_NAME, training.augment):
+            raise ValueError("augment must be module:function")
+        return self
+
+    @model_validator(mode="after")
+    def _first_input_is_the_main_one(self) -> Self:
+        names = [each.name for each in self.named_inputs]
+        if len(set(names)) != len(names) or not all(map(str.isidentifier, names)):
+            raise ValueError("each of named_inputs needs a keyword of its own")
+        if any(min(each.shape, default=1) < 1 for each in self.named_inputs):
+            raise ValueError("named_inputs has a size under 1")
+        if names and self.named_inputs[0].shape != self.input_shape:
+            raise ValueError("input_shape must be that of the first of named_inputs")
         return self
 
     @property
@@ -96,6 +162,9 @@ class ModelIn(In):
             self.training,
             self.input_dtype,
             self.head,
+            self.task,
+            self.outputs,
+            self.named_inputs,
         )
 
 
@@ -110,6 +179,7 @@ class ModelOut(ModelSummary):
     classes: list[str]
     clean_start: bool
     data_free: list[str]
+    privacy: Privacy | None
     keep_deltas: bool
     run: str = Field(description="The training run of the latest round.")
     rounds: int
@@ -119,6 +189,7 @@ class ModelOut(ModelSummary):
     excluded_clients: list[str]
     training_held: bool
     has_open_job: bool
+    open_run: str | None = Field(description="The request that waits for the operator's pipeline.")
 
 
 class DeclarationsIn(In):
@@ -126,6 +197,7 @@ class DeclarationsIn(In):
 
     clean_start: bool | None = None
     data_free: TensorPatterns | None = None
+    privacy: Privacy | None = Field(None, description="`{}` says that there is none.")
 
 
 class RetentionIn(In):
@@ -169,7 +241,11 @@ class RoundIn(In):
     clients: list[Name] | None = Field(
         None, description="Whose updates belong to it; default: all that were uploaded."
     )
+    examples: Examples | None = Field(
+        None, description="Who took part, and on how many records, where there are no updates."
+    )
     lr: float | None = Field(None, gt=0, description="If not the registered learning rate.")
+    privacy_sign: PrivacySign | None = Field(None, description="What the trainer saw of privacy.")
 
 
 class RoundOut(Out):

@@ -9,7 +9,7 @@ from fedforget.protocol.api.common import In, ModelName, Name, Out, Reference, T
 from fedforget.protocol.findings import Verdict
 from fedforget.protocol.parameters import PARAMETERS, Method, Parameters
 
-MOST_IDS = 250_000
+MOST_IDS, MOST_SUBJECTS = 250_000, 10_000
 
 State = Literal["queued", "running", "waiting", "succeeded", "failed", "cancelled"]
 FINISHED: tuple[State, ...] = ("succeeded", "failed", "cancelled")
@@ -27,10 +27,10 @@ Ground = Literal[
 RecordId = Annotated[str, Field(min_length=1, max_length=256, pattern=r"^[^\x00]*$")]
 Day = Annotated[date, Field(ge=date(2000, 1, 1))]
 
-SCOPE_FIELDS: dict[Granularity, set[str]] = {
-    "client": {"clients"},
-    "instance": {"client", "ids"},
-    "class": {"classes"},
+SCOPE_FIELDS: dict[Granularity, list[set[str]]] = {
+    "client": [{"clients"}],
+    "instance": [{"client", "ids"}, {"subjects"}, {"client", "subjects"}],
+    "class": [{"classes"}],
 }
 PARAMETER_ADAPTERS: dict[Method, TypeAdapter[Parameters]] = {
     method: TypeAdapter(kind) for method, kind in PARAMETERS.items()
@@ -43,6 +43,12 @@ class UnlearnRequestIn(In):
     clients: list[Name] | None = Field(None, min_length=1, max_length=10_000)
     client: Name | None = None
     ids: list[RecordId | StrictInt] | None = Field(None, min_length=1, max_length=MOST_IDS)
+    subjects: list[RecordId | StrictInt] | None = Field(
+        None,
+        min_length=1,
+        max_length=MOST_SUBJECTS,
+        description="People: at `client`, or anywhere.",
+    )
     classes: list[Name | StrictInt] | None = Field(
         None, min_length=1, max_length=10_000, description="Names or indices."
     )
@@ -70,11 +76,15 @@ class UnlearnRequestIn(In):
 
     @model_validator(mode="after")
     def _scope_fits_granularity(self) -> Self:
-        given = {name for name in ("clients", "client", "ids", "classes") if getattr(self, name)}
-        wanted = SCOPE_FIELDS[self.granularity]
-        if given != wanted:
+        fields = ("clients", "client", "ids", "subjects", "classes")
+        given, forms = (
+            {name for name in fields if getattr(self, name)},
+            SCOPE_FIELDS[self.granularity],
+        )
+        if given not in forms:
+            wanted = ", or ".join(" and ".join(sorted(form)) for form in forms)
             raise ValueError(
-                f'granularity "{self.granularity}" takes {" and ".join(sorted(wanted))}, '
+                f'granularity "{self.granularity}" takes {wanted}, '
                 f"but got {' and '.join(sorted(given)) or 'nothing to forget'}"
             )
         return self
@@ -90,6 +100,11 @@ class RequestFilters(In):
     overdue: bool = False
 
 
+class Match(Out):
+    client: str
+    records: int | None = Field(description="Of the people named. Null: it has not said.")
+
+
 class Progress(Out):
     state: State = Field(description="Whether the job ran. It says nothing of forgetting.")
     progress: float = Field(ge=0, le=1)
@@ -103,7 +118,7 @@ class Progress(Out):
 
 class JobOut(Progress):
     id: str
-    request_id: str
+    request_id: str | None = Field(description="Null for a model's check.")
     tries: int
     input_checkpoint_id: str | None
     created_at: datetime
@@ -119,6 +134,8 @@ class UnlearnRequestOut(Progress):
     clients: list[str] | None
     client: str | None
     id_count: int | None
+    subject_count: int | None
+    matches: list[Match] | None = Field(description="For people: each site that has any, or may.")
     classes: list[str] | None
     method: Method
     parameters: dict[str, Any]
@@ -149,6 +166,9 @@ class MethodOption(Out):
 class Preflight(Out):
     methods: list[MethodOption]
     audit_missing: list[str] = Field(description="What keeps the verdict from being conclusive.")
+    matches: list[Match] | None = Field(
+        None, description="For people: at each site that was asked."
+    )
 
 
 class ActionIn(In):

@@ -20,6 +20,7 @@ class Enrolment(Out):
 
 class AcknowledgementIn(In):
     exclusions_digest: str = Field(pattern="^[0-9a-f]{64}$")
+    retained: int | None = Field(None, ge=0, description="The records that it now trains on.")
 
 
 class SiteDataIn(In):
@@ -29,7 +30,7 @@ class SiteDataIn(In):
 
 class Work(Out):
     id: str
-    job_id: str
+    job_id: str | None = Field(description="Null for a preflight's question.")
     order: Order = Field(discriminator="op")
     inputs: dict[str, str] = Field(description="The SHA-256 of each file of tensors, by name.")
 

@@ -44,7 +44,7 @@ def ascend(
 
     while not is_done():
         batch = forgotten.sample(size, random)
-        margin = margins(network.forward(batch.inputs), batch.labels)
+        margin = margins(network.forward(network.batch_of(batch)[0]), batch.labels)
         remaining = nn.functional.softplus(margin + MARGIN_OFFSET).mean()
         # softplus(-margin) is the cross-entropy, whose gradient vanishes on memorised records.
         gain = -remaining if order.loss == "margin" else nn.functional.softplus(-margin).mean()
@@ -52,7 +52,7 @@ def ascend(
         direction = forgetting = _gradient(gain, trained)
         if reference:
             rows = torch.randint(len(reference), (size,), generator=random)
-            logits, wanted = network.forward(reference[rows].inputs), targets[rows]
+            logits, wanted = network.forward(network.batch_of(reference[rows])[0]), targets[rows]
             agreeing = float((logits.argmax(1) == wanted.argmax(1)).float().mean())
             agreement += SMOOTHING * (agreeing - agreement)
             if order.project:

@@ -1,31 +1,36 @@
-"""A site's part in lockstep training: one mean gradient, over its next few records."""
+"""A site's part in fast retraining: a gradient over its next records, or some steps on them."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from fedforget.ml.models.network import Network, derive_seed, global_seed
+from fedforget.ml.models.devices import derive_seed, global_seed
+from fedforget.ml.models.muon import Optimizer
+from fedforget.ml.models.network import Network
 from fedforget.ml.models.records import Records, seeded
-from fedforget.ml.models.training import add_gradient
-from fedforget.ml.models.weights import Weights
-from fedforget.protocol.orders import FEWEST_IN_GRADIENT, Gradient
+from fedforget.ml.models.training import add_gradient, fresh_statistics, recipe_loss, restraint
+from fedforget.ml.models.weights import Weights, tensors_of
+from fedforget.protocol.orders import LocalSteps
 
 
-def next_records(retained: Records, order: Gradient) -> Records:
+def next_records(retained: Records, seed: int, start: int, count: int) -> Records:
     """From an endless queue of shuffled passes, so that each record comes up equally often."""
     size = len(retained)
-    first, offset = divmod(order.start, size)
-    if size <= FEWEST_IN_GRADIENT:
-        return retained
-    count = min(max(order.count, FEWEST_IN_GRADIENT), size)
+    first, offset = divmod(start, size)
     passes = (
-        torch.randperm(size, generator=seeded(derive_seed(order.seed, number)))
-        for number in (first, first + 1)
+        torch.randperm(size, generator=seeded(derive_seed(seed, number)))
+        for number in range(first, first + (offset + count) // size + 1)
     )
     return retained[torch.cat(list(passes))[offset : offset + count]]
+
+
+def _add_gradient(network: Network, records: Records) -> None:
+    """In batches as large as the operator's, so that memory and BatchNorm behave as they did."""
+    size = min(network.spec.training.batch_size, network.most_at_once)
+    network.module.zero_grad()
+    add_gradient(partial(recipe_loss, network), records, size)
 
 
 def mean_gradient(
@@ -33,31 +38,37 @@ def mean_gradient(
 ) -> Weights:
     """In the form of the weights: a gradient for each parameter, and each buffer's new value."""
     module = network.load(weights).train()
-    module.zero_grad()
-    # Batches as large as the operator's, so that memory and BatchNorm behave as in its training.
-    size = min(network.spec.training.batch_size, network.most_at_once)
-    with global_seed(seed, network.device), _fresh_statistics(module):
-        add_gradient(network.forward, records, size)
-    return {
-        name: _gradient_of(tensor) if isinstance(tensor, nn.Parameter) else tensor.clone()
-        for name, tensor in module.state_dict(keep_vars=True).items()
-    }
+    # The weights move too fast for BatchNorm's memory.
+    with global_seed(seed, network.device), fresh_statistics(module.modules()):
+        _add_gradient(network, records)
+    tensors = tensors_of(module)
+    if most := network.spec.training.clip_norm:
+        nn.utils.clip_grad_norm_(module.parameters(), most)
+    return {spec.name: _gradient_or_value(tensors[spec.name]) for spec in network.exchanged}
 
 
-def _gradient_of(parameter: nn.Parameter) -> Tensor:
-    gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-    return gradient.clone(memory_format=torch.contiguous_format)
+def _gradient_or_value(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, nn.Parameter):
+        tensor = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
-@contextmanager
-def _fresh_statistics(module: nn.Module) -> Iterator[None]:
-    """BatchNorm keeps the mean of just these batches: the weights move too fast for its memory."""
-    norms = {m: m.momentum for m in module.modules() if isinstance(m, _BatchNorm) and m.training}
-    for norm in norms:
-        norm.reset_running_stats()
-        norm.momentum = None
-    try:
-        yield
-    finally:
-        for norm, momentum in norms.items():
-            norm.momentum = momentum
+def take_steps(
+    network: Network, weights: Mapping[str, Tensor], records: Records, order: LocalSteps, seed: int
+) -> Weights:
+    """The optimiser starts cold, so that a site keeps nothing between orders."""
+    module = network.load(weights).train()
+    tensors = tensors_of(module)
+    trained = {name: tensors[name] for name in network.parameter_names}
+    optimizer = Optimizer.of(order.optimizer, network, len(records) // order.steps)
+    restrain, moments = restraint(list(trained.values()), network.spec.training), Weights()
+    with global_seed(seed, network.device), fresh_statistics(module.modules()):
+        for step, rows in enumerate(torch.arange(len(records)).tensor_split(order.steps), 1):
+            _add_gradient(network, records[rows])
+            restrain()
+            network.flops += optimizer.flops
+            for name, parameter in trained.items():
+                if parameter.grad is not None:
+                    downhill = optimizer.direction(name, parameter.grad, moments, step)
+                    parameter.data.sub_(downhill, alpha=order.rate)
+    return network.snapshot()

@@ -1,15 +1,16 @@
 """Training the head alone, on a frozen backbone."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from fedforget.ml.models.devices import global_seed
 from fedforget.ml.models.network import TRAINING_PASSES, Network
-from fedforget.ml.models.records import Records, seeded
-from fedforget.ml.models.training import descend, epochs, make_optimizer
+from fedforget.ml.models.records import Records
+from fedforget.ml.models.training import descend, epochs, recipe_loss
 from fedforget.ml.models.weights import Weights
-from fedforget.protocol.spec import Training
 
 RECORDS_PER_CLASS = 100  # a head needs few; computing their features is most of the cost
 
@@ -17,28 +18,26 @@ RECORDS_PER_CLASS = 100  # a head needs few; computing their features is most of
 class HeadTrainer:
     """Computes the features once. They stay in memory, and never leave the site."""
 
-    def __init__(self, network: Network, backbone: Weights, retained: Records, key: object) -> None:
-        self.network, self.backbone, self.key = network, backbone, key
-        self.records = retained.sample(RECORDS_PER_CLASS * network.spec.num_classes, seeded(0))
-        if network.head_gives_logits:
-            features = network.features(backbone, self.records)[0]
-            self.records = Records.of(features, self.records.labels)
+    def __init__(self, network: Network, backbone: Weights, records: Records, key: object) -> None:
+        self.network, self.backbone, self.records, self.key = network, backbone, records, key
+        if network.head.gives_logits:
+            self.records = Records.of(network.features(backbone, records)[0], records.labels)
 
-    def train(self, head: Mapping[str, Tensor], training: Training, seed: int) -> Weights:
-        network = self.network
+    def train(self, head: Mapping[str, Tensor], seed: int) -> Weights:
+        network, training = self.network, self.network.spec.training
         module = network.load({**self.backbone, **head})  # in eval mode: BatchNorm stays as it is
         trained = {name: module.get_parameter(name) for name in head}
         size = sum(parameter.numel() for parameter in trained.values())
 
-        def from_features(features: Tensor) -> Tensor:
-            network.flops += TRAINING_PASSES * 2 * size * len(features)
-            logits: Tensor = network.head(features)
-            return logits
+        def from_features(batch: Records) -> Tensor:
+            network.flops += TRAINING_PASSES * 2 * size * len(batch)
+            logits = network.task.outputs(network.head.module(batch.inputs))
+            return network.task.training_loss(logits, batch.labels.to(logits.device))
 
-        forward = from_features if network.head_gives_logits else network.forward
-        with network.training_only(trained.values()):
-            optimizer = make_optimizer(trained.values(), training)
-            descend(forward, optimizer, epochs(self.records, training, seed), network.most_at_once)
+        loss_of = from_features if network.head.gives_logits else partial(recipe_loss, network)
+        batches = epochs(self.records, training, seed)
+        with network.training_only(trained.values()), global_seed(seed, network.device):
+            descend(loss_of, list(trained.values()), training, batches, network.most_at_once)
         return {
             name: parameter.detach().clone(memory_format=torch.contiguous_format)
             for name, parameter in trained.items()

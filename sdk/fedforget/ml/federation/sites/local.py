@@ -3,27 +3,31 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 
-import torch
 from torch import Tensor
 
 from fedforget.ml.federation.sites.ascent import ascend
 from fedforget.ml.federation.sites.base import Inputs, Reply
-from fedforget.ml.federation.sites.gradient import mean_gradient, next_records
-from fedforget.ml.federation.sites.head import HeadTrainer
+from fedforget.ml.federation.sites.gradient import mean_gradient, next_records, take_steps
+from fedforget.ml.federation.sites.head import RECORDS_PER_CLASS, HeadTrainer
+from fedforget.ml.federation.sites.replay import Replayer
 from fedforget.ml.measures import membership, statistics
-from fedforget.ml.models.network import Network, derive_seed
+from fedforget.ml.models.devices import derive_seed
+from fedforget.ml.models.generator import RECORDS_FOR_SCALE, scale_of
+from fedforget.ml.models.network import Network
+from fedforget.ml.models.personal import personalised
 from fedforget.ml.models.records import Records, seeded
 from fedforget.ml.models.training import train_locally
 from fedforget.protocol import orders
 from fedforget.protocol.marks import RecordIndex, fingerprints
-from fedforget.protocol.orders import FEWEST_SCORED, Binding, Census, Order, Summary
+from fedforget.protocol.orders import FEWEST_SCORED, Census, Order, Summary
 from fedforget.protocol.scope import Selection
-
-RECORDS_FOR_SCALE = 256
 
 
 class LocalSite:
+    """It does whatever it is asked. `GuardedSite` is the one that an agent runs."""
+
     def __init__(
         self,
         network: Network,
@@ -31,10 +35,13 @@ class LocalSite:
         ids: Sequence[str],
         id_key: str,
         *,
+        subjects: Sequence[str] | None = None,
         were_row_numbers: bool = False,
     ) -> None:
         self.network, self.records, self._id_key = network, records, id_key
-        self.index = RecordIndex(id_key, ids, records.arrays, were_row_numbers=were_row_numbers)
+        self.index = RecordIndex(
+            id_key, ids, records.arrays, subjects=subjects, were_row_numbers=were_row_numbers
+        )
         self._head_trainer: HeadTrainer | None = None
         self._masks: dict[Selection, Tensor] = {}
 
@@ -46,7 +53,7 @@ class LocalSite:
         reply = self._dispatch(order, inputs)
         return replace(reply, summary=replace(reply.summary, flops=self.network.flops - before))
 
-    def drop_features(self) -> None:
+    def forget_the_job(self) -> None:
         self._head_trainer = None
 
     def selected(self, selection: Selection) -> Tensor:
@@ -66,40 +73,69 @@ class LocalSite:
     def _forgotten(self, forget: Selection) -> Records:
         return self.records[self.selected(forget)]
 
+    def _seed(self, group: Records, asked: int) -> int:
+        """For shuffling and sampling this group of records."""
+        return asked
+
+    def _sample(self, group: Records, most: int) -> Records:
+        """The records behind a figure."""
+        return group.sample(most, seeded(self._seed(group, 0)))
+
+    def _fewest_trained_on(self, order: orders.Descent) -> int:
+        return 2
+
     def _dispatch(self, order: Order, inputs: Inputs) -> Reply:
         match order:
             case orders.Bind():
-                index = self.index
-                binding = Binding(index.bind(order.names), index.has_row_numbers, index.first_rows)
+                binding = self.index.binding(order.names)
                 return Reply(Summary(examples=len(self.records), binding=binding))
+            case orders.Find():
+                found = len(set(self.index.rows(order.marks)))
+                return Reply(Summary(examples=found, has_subjects=bool(self.index.subject_marks)))
             case orders.Count():
                 return Reply(Summary(census=self._count(order)))
-            case orders.Train():
-                return self._train(order, inputs)
-            case orders.Gradient():
-                return self._gradient(order, inputs)
-            case orders.TrainHead():
-                return self._train_head(order, inputs)
             case orders.Ascend():
                 forgotten = self.records[self.selected(order.forget) & ~self.selected(order.spare)]
                 retained = self._retained(order.exclude)
                 weights, steps = ascend(self.network, order, inputs, forgotten, retained)
                 return Reply(Summary(examples=len(forgotten), steps=steps), weights)
-            case orders.ScoreRetained():
-                return self._score_retained(order, inputs)
             case orders.ScoreForgotten():
-                return self._score(self._forgotten(order.forget), order.most, inputs)
+                forgotten = self._forgotten(order.forget)
+                models = self._personalised(inputs, forgotten, fit_norms=False)
+                return Reply(self._score(forgotten, order.most, models))
+        retained = self._retained(order.exclude)
+        return self._on_retained(order, inputs, retained) if retained else Reply(Summary())
+
+    def _on_retained(self, order: Order, inputs: Inputs, retained: Records) -> Reply:
+        match order:
+            case orders.Train():
+                return self._train(order, inputs, retained)
+            case orders.Gradient() | orders.LocalSteps():
+                return self._descend(order, inputs, retained)
+            case orders.TrainHead():
+                return self._train_head(order, inputs, retained)
+            case orders.ScoreRetained():
+                return Reply(self._score_retained(order, inputs, retained))
+            case orders.MeasureInputs() if len(retained) >= FEWEST_SCORED:
+                scale = scale_of(self._sample(retained, RECORDS_FOR_SCALE))
+                return Reply(Summary(input_scale=scale))
+            case orders.Replay() if len(retained) >= FEWEST_SCORED:
+                order = replace(order, seed=self._seed(retained, order.seed))
+                replayed = Replayer(self.network, order, inputs, retained).run()
+                return Reply(Summary(examples=len(retained), replayed=replayed))
+        return Reply(Summary())
 
     def _count(self, order: orders.Count) -> Census:
-        classes, retained = self.network.spec.num_classes, self._retained(order.exclude)
-        deviation = mean = torch.empty(0)
-        if len(retained) >= FEWEST_SCORED:
-            sample = retained.sample(RECORDS_FOR_SCALE, seeded(0)).inputs.float()
-            deviation, mean = torch.std_mean(sample.transpose(0, 1).flatten(1), 1)
-        forgotten = self._forgotten(order.forget)
-        own = fingerprints(self._id_key, forgotten.arrays()) if order.look_for else ()
+        classes = self.network.spec.record_classes
+        retained, forgotten = self._retained(order.exclude), self._forgotten(order.forget)
+        own: set[str] = set()
+        if order.look_for:
+            own.update(fingerprints(self._id_key, forgotten.arrays()))
+            own.update(compress(self.index.subject_marks, self.selected(order.forget).tolist()))
         return Census(
             len(self.records),
+            len(retained),
+            len(forgotten),
             retained.labels.bincount(minlength=classes).tolist(),
             forgotten.labels.bincount(minlength=classes).tolist(),
             sorted(
@@ -107,57 +143,79 @@ class LocalSite:
                 for mark in (order.exclude | order.forget).marks
                 if not self.index.rows_of(mark)
             ),
-            sorted(order.look_for.intersection(own)),
+            sorted(order.look_for & own),
             self.index.first_rows,
-            mean.tolist(),
-            deviation.tolist(),
         )
 
-    def _train(self, order: orders.Train, inputs: Inputs) -> Reply:
-        retained = self._retained(order.exclude)
-        if not retained:
-            return Reply(Summary())
-        used = retained.sample(max(2, round(order.share * len(retained))), seeded(order.seed))
-        weights = train_locally(self.network, inputs["model"], used, order.training, order.seed)
+    def _train(self, order: orders.Train, inputs: Inputs, retained: Records) -> Reply:
+        seed, registered = self._seed(retained, order.seed), self.network.spec.training
+        count = max(self._fewest_trained_on(order), round(order.share * len(retained)))
+        training = replace(registered, lr=order.lr or registered.lr)
+        used = retained.sample(count, seeded(seed))
+        weights = train_locally(self.network, inputs["model"], used, training, seed)
         return Reply(Summary(examples=len(retained)), weights)
 
-    def _gradient(self, order: orders.Gradient, inputs: Inputs) -> Reply:
-        retained = self._retained(order.exclude)
-        if not retained:
-            return Reply(Summary())
-        used, seed = next_records(retained, order), derive_seed(order.seed, "at", order.start)
-        gradient = mean_gradient(self.network, inputs["model"], used, seed)
-        return Reply(Summary(examples=len(used)), gradient)
+    def _descend(
+        self, order: orders.Gradient | orders.LocalSteps, inputs: Inputs, retained: Records
+    ) -> Reply:
+        seed = self._seed(retained, order.seed)
+        count = min(max(order.count, self._fewest_trained_on(order)), len(retained))
+        step_seed, model = derive_seed(seed, "at", order.start), inputs["model"]
+        if isinstance(order, orders.Gradient):
+            is_all = len(retained) <= orders.FEWEST_IN_GRADIENT and count == len(retained)
+            used = retained if is_all else next_records(retained, seed, order.start, count)
+            gradient = mean_gradient(self.network, model, used, step_seed)
+            return Reply(Summary(examples=count), gradient)
+        # The first `count` are distinct. Any more are the same records again.
+        distinct = retained.sample(count, seeded(step_seed))
+        used = next_records(distinct, step_seed, 0, max(order.count, count, 2 * order.steps))
+        weights = take_steps(self.network, model, used, order, step_seed)
+        return Reply(Summary(examples=count, steps=order.steps), weights)
 
-    def _train_head(self, order: orders.TrainHead, inputs: Inputs) -> Reply:
-        retained = self._retained(order.exclude)
-        if not retained:
-            return Reply(Summary())
+    def _train_head(self, order: orders.TrainHead, inputs: Inputs, retained: Records) -> Reply:
         key = order.features_key, order.exclude
         if self._head_trainer is None or self._head_trainer.key != key:
-            self._head_trainer = HeadTrainer(self.network, inputs["model"], retained, key)
-        head = self._head_trainer.train(inputs["head"], order.training, order.seed)
+            enough = RECORDS_PER_CLASS * (self.network.spec.num_classes or 10)
+            count = max(enough, self._fewest_trained_on(order))
+            used = retained.sample(count, seeded(self._seed(retained, 0)))
+            self._head_trainer = HeadTrainer(self.network, inputs["model"], used, key)
+        head = self._head_trainer.train(inputs["head"], self._seed(retained, order.seed))
         return Reply(Summary(examples=len(retained)), head)
 
-    def _score_retained(self, order: orders.ScoreRetained, inputs: Inputs) -> Reply:
-        retained = self._retained(order.exclude)
-        summary = self._score(retained, order.most, inputs).summary
-        for label in retained.labels.unique().tolist() if order.most_of_a_class else ():
-            own = self._score(retained[retained.labels == label], order.most_of_a_class, inputs)
-            if own.summary.scores:
-                summary.scores[str(label)] = own.summary.scores["accuracy"]
-        return Reply(summary)
+    def _personalised(self, inputs: Inputs, records: Records, *, fit_norms: bool) -> Inputs:
+        if not self.network.spec.has_personal_tensors or len(records) < FEWEST_SCORED:
+            return inputs
+        return {
+            name: personalised(self.network, weights, records, fit_norms=fit_norms)
+            for name, weights in inputs.items()
+        }
 
-    def _score(self, records: Records, most: int, inputs: Inputs) -> Reply:
+    def _score_retained(
+        self, order: orders.ScoreRetained, inputs: Inputs, retained: Records
+    ) -> Summary:
+        models = self._personalised(inputs, retained, fit_norms=order.fit_personal)
+        summary = self._score(retained, order.most, models)
+        is_by_class = order.most_of_a_class and self.network.spec.has_classes
+        for label in retained.labels.unique().tolist() if is_by_class else ():
+            if len(own := retained[retained.labels == label]) >= FEWEST_SCORED:
+                sample = self._sample(own, order.most_of_a_class)
+                logits = {name: self.network.logits(each, sample) for name, each in models.items()}
+                summary.scores[str(label)] = statistics.accuracies(logits, sample.labels)
+        return summary
+
+    def _score(self, records: Records, most: int, inputs: Inputs) -> Summary:
+        summary, task = Summary(examples=len(records)), self.network.task
         if len(records) < FEWEST_SCORED:
-            return Reply(Summary(examples=len(records)))
-        sample = records.sample(max(most, FEWEST_SCORED), seeded(0))
-        models = {name: weights for name, weights in inputs.items() if name != "calibration"}
-        logits = {name: self.network.logits(weights, sample) for name, weights in models.items()}
-        scores = {"accuracy": statistics.accuracies(logits, sample.labels)}
-        tests, curves = (
-            membership.score(logits, sample.labels, inputs["calibration"])
-            if "calibration" in inputs
-            else ({}, {})
-        )
-        return Reply(Summary(examples=len(records), scores=scores | tests, curves=curves))
+            return summary
+        sample = self._sample(records, max(most, FEWEST_SCORED))
+        scored = {n: self.network.score(w, sample) for n, w in inputs.items() if n != "calibration"}
+        quality = {name: e for name, each in scored.items() if (e := task.estimate(each))}
+        if quality.keys() == scored.keys():
+            summary.scores["accuracy"] = quality
+        if "calibration" in inputs:
+            tables = {name: task.membership_table(each) for name, each in scored.items()}
+            tests, curves = membership.score(tables, sample.labels, inputs["calibration"])
+            return replace(summary, scores=summary.scores | tests, curves=curves)
+        if scored.keys() == {"original", "result"}:
+            return replace(summary, drop=task.drop(scored["original"], scored["result"]))
+        return summary
