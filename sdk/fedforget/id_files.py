@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fedforget import altered_ids
 from fedforget.errors import FedforgetError
+from fedforget.id_limits import check_size
 from fedforget.id_tables import Cell, Row, read_rows
 from fedforget.protocol.spec import listed
 
@@ -20,10 +21,12 @@ OTHER_KEY = re.compile(
     r".*([\W_](?i:ids?)|[a-z]I[dD]s?)|(?i:(record|visit|encounter|sample|case)[\W_]*(number|no|nr)?)"
 )
 ROWS_SEARCHED = 20
+LONGEST_QUOTATION = 60
 
 
 def read_ids(path: Path, column: str | None = None) -> list[str]:
     """`column` is a heading, or a number from 1. It is needed only where the file is ambiguous."""
+    check_size(path)
     rows = read_rows(path)
     heading_line, index = _find_column(path, rows, column)
     body = {line: row for line, row in rows.items() if line > heading_line}
@@ -47,7 +50,15 @@ def read_ids(path: Path, column: str | None = None) -> list[str]:
 
 
 def _refusal(path: Path, cell: Cell, fault: str) -> FedforgetError:
-    return FedforgetError(f'{path}, {cell.place}: "{cell.text}" {fault}')
+    quoted = f'"{_shortened(cell.text)}"'
+    fault = fault.replace(f'"{cell.text}"', quoted)
+    return FedforgetError(f"{path}, {cell.place}: {quoted} {fault}")
+
+
+def _shortened(text: str) -> str:
+    """A cell may be a whole line of a binary file, with codes that a terminal would obey."""
+    start = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[: LONGEST_QUOTATION + 1])
+    return start if len(start) <= LONGEST_QUOTATION else f"{start[:LONGEST_QUOTATION]}…"
 
 
 def _check_above(path: Path, rows: dict[int, Row], heading_line: int, index: int) -> None:
@@ -112,10 +123,8 @@ def _heading_line(path: Path, top: dict[int, Row]) -> int:
 
 def _only(path: Path, headings: Row, found: list[int]) -> int:
     if len(found) > 1:
-        raise FedforgetError(
-            f"{path}: the ids could be in {listed([headings[i].text for i in found])}. "
-            "Choose with --id-column."
-        )
+        names = listed([_shortened(headings[i].text) for i in found])
+        raise FedforgetError(f"{path}: the ids could be in {names}. Choose with --id-column.")
     return found[0]
 
 

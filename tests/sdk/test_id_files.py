@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
-from fedforget import FedforgetError
+from fedforget import FedforgetError, id_files
 from fedforget.id_files import read_ids
 
 IDS = ["007", "p-17", "0420"]
@@ -197,3 +197,42 @@ def test_a_sheet_of_notes_is_passed_over_unless_it_may_hold_an_id(tmp_path):
     notes.append(["Do not erase 18"])
     with pytest.raises(FedforgetError, match='"Notes", "Sheet"'):
         read_book(tmp_path, book)
+
+
+@pytest.mark.parametrize(
+    ("content", "limit"),
+    [
+        (b"7\n" * 2_000_000, "300,000 lines"),
+        ("7\r".encode("utf-16-le") * 300_001, "300,000 lines"),
+        (b"7," * 5_000_001, "5,000,000 cells"),
+    ],
+    ids=["long", "utf-16", "wide"],
+)
+def test_too_large_a_file_is_refused_unread(tmp_path, monkeypatch, content, limit):
+    monkeypatch.delattr(id_files, "read_rows")
+    with pytest.raises(FedforgetError, match=f"more than {limit}.*250,000 ids"):
+        read(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("last", "limit"), [("A300001", "300,000 rows"), ("XFD400", "5,000,000 cells")]
+)
+def test_too_large_a_workbook_is_refused_unread(tmp_path, monkeypatch, last, limit):
+    workbook = openpyxl.Workbook()
+    workbook.active["A1"], workbook.active[last] = "p-1", "p-2"
+    workbook.save(tmp_path / "ids.xlsx")
+    monkeypatch.delattr(id_files, "read_rows")
+    with pytest.raises(FedforgetError, match=f"more than {limit}"):
+        read_ids(tmp_path / "ids.xlsx")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"\x89PNG\x1b[2J" + b"\xff" * 50_000, "p-1\x1b" * 9000, f"id,{'x' * 9000}_id\n1,2"],
+    ids=["binary", "invisible", "heading"],
+)
+def test_an_error_quotes_only_the_start_of_a_cell(tmp_path, content):
+    with pytest.raises(FedforgetError, match="…") as refusal:
+        read(tmp_path, content)
+    assert len(str(refusal.value)) < len(str(tmp_path)) + 300
+    assert str(refusal.value).isprintable()

@@ -1,8 +1,6 @@
 """Ids that were pasted into a form, or uploaded with it."""
 
-import io
 import re
-import zipfile
 
 from starlette.datastructures import UploadFile
 
@@ -12,8 +10,6 @@ from fedforget.protocol.api.requests import MOST_IDS
 from fedforget_server.core.backend import Backend
 from fedforget_server.core.problems import InvalidError
 
-MOST_LINES = MOST_IDS + 1000  # with room for titles and headings
-
 
 def lines_of(text: str) -> list[str]:
     return [line for line in map(str.strip, text.splitlines()) if line]
@@ -21,10 +17,6 @@ def lines_of(text: str) -> list[str]:
 
 def ids_in(backend: Backend, upload: UploadFile, column: str | None) -> list[str]:
     name, content = upload.filename or "", upload.file.read()
-    # Reading millions of lines, only to refuse them, would take most of a minute.
-    lines = max(content.count(b"\n"), content.count(b"\r"))
-    if lines > MOST_LINES and not zipfile.is_zipfile(io.BytesIO(content)):
-        raise _too_many(name, f"{lines:,} lines")
     suffix = re.search(r"\.[A-Za-z0-9]{1,8}\Z", name)  # all of its name that reaches the disk
     with backend.blobs.workspace("") as space:
         path = space.new_file().with_suffix(suffix[0] if suffix else "")
@@ -35,13 +27,9 @@ def ids_in(backend: Backend, upload: UploadFile, column: str | None) -> list[str
             message = str(error).replace(str(path), name)
             raise InvalidError("bad-file", f"{message} Then choose the file again.") from error
     if len(ids) > MOST_IDS:
-        raise _too_many(name, f"{len(ids):,} ids")
+        raise InvalidError(
+            "bad-file", f"{name} has {len(ids):,} ids. A request takes {MOST_IDS:,} at most."
+        )
     if broken := next((each for each in ids if lines_of(each) != [each]), None):
         raise InvalidError("bad-file", f"{name}: the id {broken[:80]!r} is not one line of text.")
     return ids
-
-
-def _too_many(name: str, amount: str) -> InvalidError:
-    return InvalidError(
-        "bad-file", f"{name} has {amount}. A request takes {MOST_IDS:,} ids at most."
-    )
