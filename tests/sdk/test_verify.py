@@ -26,6 +26,8 @@ VERSION_1 = Path(__file__).parent / "evidence-v1"
 def made(server, tmp_path_factory):
     folder, tiny = tmp_path_factory.mktemp("evidence"), Tiny(server.service)
     tiny.train("a", "b")
+    (folder / "first-head.json").write_text(json.dumps(server.service.log_head()))
+    tiny.train("a", "b")
     request = server.finish(tiny.model, clients=["a"])
     request.download(folder / "weights")
     request.download_report(folder / "report.json")
@@ -41,6 +43,7 @@ def made(server, tmp_path_factory):
     evidence = server.http.get(f"/unlearn-requests/{request.id}/evidence").content
     (folder / "cancelled.zip").write_bytes(evidence)
     (folder / "later-head.json").write_text(json.dumps(server.service.log_head()))
+    server.service.export_log(folder / "later.jsonl")
     (folder / "key.pem").write_text(server.service.signing_keys())
     return folder
 
@@ -199,11 +202,44 @@ def test_a_bundle_claims_to_agree_only_with_heads_that_it_can_be_compared_with(s
 
     report = statements.read(json.loads((files / "report.json").read_text())).predicate
     assert against(files / "report.json").startswith("The log agrees")
-    assert against(forged(1)).startswith("Not compared")
+    with pytest.raises(VerificationError, match="Not compared"):
+        against(forged(1))
+    with pytest.raises(VerificationError, match="rewritten: event 1"):
+        verify_file(
+            files / "bundle.zip", files / "key.pem", kept=[forged(1)], log=files / "later.jsonl"
+        )
     with pytest.raises(VerificationError, match="rewritten"):
         against(forged(report["log"]["seq"]))
     with pytest.raises(VerificationError, match="cut off"):
         against(files / "later-head.json")
+
+
+def test_a_kept_head_outside_a_bundle_fails_until_the_log_is_given(files):
+    bundle, key, kept = files / "bundle.zip", files / "key.pem", files / "first-head.json"
+    command = ["verify", bundle, "--key", key, "--kept", kept, "--json"]
+
+    done = run_cli(*command)
+    assert (done.returncode, json.loads(done.stdout)["genuine"]) == (1, None)
+    assert "--log log.jsonl" in done.stderr
+    done = run_cli(*command, "--kept", files / "later-head.json", "--log", files / "later.jsonl")
+    assert done.returncode == 0, done.stderr
+    assert "agrees with the 2 head(s)" in json.loads(done.stdout)["checks"][-1]
+    with pytest.raises(VerificationError, match="exported after the evidence"):
+        verify_file(bundle, key, kept=[kept], log=files / "log.jsonl")
+
+
+def test_an_extract_with_an_event_that_the_log_lacks_fails_beside_the_log(server, files):
+    with zipfile.ZipFile(files / "bundle.zip") as bundle:
+        extract = statements.read(json.loads(bundle.read("log-extract.json")))
+    events = extract.predicate["events"]
+    events[0] = json.loads(rehashed(json.dumps(events[0])))
+    with server.backend.read() as db:
+        forged = statements.sign(extract, keys.current(db, server.backend.settings))
+    (files / "extract.json").write_text(json.dumps(forged))
+
+    assert verify_file(files / "extract.json", files / "key.pem").checks
+    with pytest.raises(VerificationError, match="rewritten"):
+        verify_file(files / "extract.json", files / "key.pem", log=files / "later.jsonl")
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-8-sig"])

@@ -80,16 +80,22 @@ def verify(
         list[Path] | None, typer.Option(help="An earlier head or report that the log must hold.")
     ] = None,
     scope: Annotated[Path | None, typer.Option(help="The request's scope and salt.")] = None,
+    log: Annotated[
+        Path | None, typer.Option(help="A later export of the whole log, to compare it with.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check evidence, offline. Exits 0 only if it is genuine, whatever its verdict."""
-    from fedforget.evidence.verification import verify_file
+    """Check evidence, offline. Exits 0 only if every check was made and held. See its verdict."""
+    from fedforget.evidence.verification import NotComparedError, verify_file
 
     try:
-        verified = verify_file(evidence, key, checkpoint=checkpoint, kept=kept or (), scope=scope)
+        verified = verify_file(
+            evidence, key, checkpoint=checkpoint, kept=kept or (), scope=scope, log=log
+        )
     except VerificationError as error:
         if as_json:
-            print_json({"genuine": False, "error": str(error)})
+            genuine = None if isinstance(error, NotComparedError) else False
+            print_json({"genuine": genuine, "error": str(error)})
         raise
     if as_json:
         print_json({"genuine": True, **asdict(verified)})

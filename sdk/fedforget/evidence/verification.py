@@ -25,6 +25,10 @@ KINDS = {
 }
 
 
+class NotComparedError(VerificationError):
+    """Nothing was found wrong, but a check that was asked for could not be made."""
+
+
 @dataclass
 class Verified:
     """That evidence is genuine does not mean that the model has forgotten: see `verdict`."""
@@ -47,11 +51,17 @@ def verify_file(
     checkpoint: Path | None = None,
     kept: Sequence[Path] = (),
     scope: Path | None = None,
+    log: Path | None = None,
 ) -> Verified:
-    """`kept` are signed heads, reports or receipts from earlier, which the log must agree with."""
+    """`kept` are signed heads, reports or receipts from earlier, which the log must agree with.
+
+    `log` is a whole export, made after the evidence. It links the evidence to any kept head.
+    """
     keys, verified = statements.public_keys(_text(key_file).encode()), Verified()
     anchors = [_anchor(_statement(_text(earlier), keys)) for earlier in kept]
-    contents = _read(path, keys, anchors)
+    contents = _read(path, keys, [] if log else anchors)
+    if log:
+        contents.events = _check_in_log(contents, log, keys, anchors)
     for statement in contents.signed:
         verified.checks.append(f"The {KINDS[statement.predicate_type]} is signed by this key.")
         verified.verdict = statement.predicate.get("verdict", verified.verdict)
@@ -63,6 +73,8 @@ def verify_file(
         extracts.check_events(extract)
         extracts.compare(extract, map(_anchor, contents.signed))
         verified.checks.append(extracts.describe(extract))
+    if log:
+        verified.checks.append("The evidence agrees with that log.")
     if kept:
         verified.checks.append(_agreement(contents, anchors))
     if checkpoint or scope:
@@ -85,15 +97,36 @@ def _read(path: Path, keys: Sequence[Key], anchors: list[tuple[int, str]]) -> _C
     return _Contents([statement])
 
 
+def _check_in_log(
+    contents: _Contents, log: Path, keys: Sequence[Key], anchors: list[tuple[int, str]]
+) -> int:
+    own = [_anchor(each) for each in (*contents.signed, contents.extract) if each]
+    if not own:
+        raise VerificationError("--log goes beside a bundle, a report or a receipt, not a log.")
+    if contents.extract:
+        own += [(event["seq"], event["hash"]) for event in contents.extract.predicate["events"]]
+    if not _is_log(log, text := _text(log)):
+        raise VerificationError(f"{log} is not an export of the log.")
+    try:
+        return chain.verify_export(text.split("\n"), keys, [*anchors, *own])
+    except VerificationError as error:
+        raise VerificationError(
+            f"{log}: {error} (It has to be exported after the evidence and the kept heads.)"
+        ) from error
+
+
 def _agreement(contents: _Contents, anchors: list[tuple[int, str]]) -> str:
-    if contents.events is None and contents.extract is None:
-        raise VerificationError("--kept is for checking a log export or a bundle.")
-    if contents.extract and (outside := extracts.compare(contents.extract, anchors)):
-        return (
-            f"Not compared: {outside} of the {len(anchors)} kept head(s) name events outside this "
-            "extract. The log is no shorter than they say. To compare them, verify a whole export."
+    agrees = f"The log agrees with the {len(anchors)} head(s) kept from earlier"
+    if contents.events is not None:
+        return f"{agrees}."
+    outside = extracts.compare(contents.extract, anchors) if contents.extract else len(anchors)
+    if outside:
+        raise NotComparedError(
+            f"Not compared: {outside} of the {len(anchors)} kept head(s) name events that this "
+            "evidence does not hold. Export the whole log (`fedforget export-log log.jsonl`), and "
+            "verify again with `--log log.jsonl`."
         )
-    return f"The log agrees with the {len(anchors)} head(s) kept from earlier."
+    return f"{agrees}, at the events that they name. With --log, the others are compared too."
 
 
 def _text(path: Path) -> str:
