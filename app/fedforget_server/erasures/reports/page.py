@@ -10,6 +10,7 @@ from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fedforget.evidence import statements
+from fedforget_server.erasures.reports import measures, sites, words
 from fedforget_server.erasures.reports.steps import what_ran
 
 STYLE = (files(__package__) / "style.css").read_text("utf-8")
@@ -27,12 +28,14 @@ TESTS = {
     "implausible-margins": "Leans toward those labels (AUC)",
     "calibrated-membership": "Knows these records better than unseen ones (AUC)",
     "loss-attack": "The papers' loss attack (AUC)",
+    "loss-by-class": "Has a lower loss on these records than on unseen ones like them (AUC)",
     "over-forgetting": "Over-forgetting: far below 50 would also leak (AUC)",
     "class-recall": "Predicts the class",
     "class-output": "The class's output ranks it first (AUC)",
     "class-features": "Inner features separate the class (AUC)",
     "probe": "Matches the probe's labels",
 }
+TESTS_WITHOUT_CLASSES = {**TESTS, "probe": "Fits the probe better than half the hold-out"}
 
 _templates = Environment(
     loader=PackageLoader(__package__, "."),
@@ -41,18 +44,27 @@ _templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.filters["percent"] = lambda fraction: f"{100 * fraction:.1f}"
+_templates.filters.update(
+    percent=measures.percent,
+    count_of=words.count_of,
+    sentence_case=words.sentence_case,
+    protections=words.protections,
+)
 
 
 def render(envelope: Mapping[str, Any]) -> HTMLResponse:
     statement = statements.read(envelope)
+    quality = measures.Quality.of(statement.predicate)
     html = _templates.get_template("report.html").render(
         report=statement.predicate,
         statement=statement,
         what_ran=what_ran(statement.predicate),
         keyid=envelope["signatures"][0]["keyid"],
         models=MODELS,
-        tests=TESTS,
+        tests=TESTS if quality.has_classes else TESTS_WITHOUT_CLASSES,
+        quality=quality,
+        class_measures=measures.CLASS_MEASURES,
+        remote_sites=sites.remote_sites(statement.predicate),
         style=STYLE,
         policy=POLICY,
     )

@@ -3,11 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+from fedforget_server.erasures.reports.words import sentence_case
+
 STEPS = {
     "conda": "ConDa, an edit of the weights",
     "ascent": "FedCARE, an edit of the weights",
     "lockstep retraining": "fast retraining",
     "retrain": "full retraining",
+    "pipeline": "retraining in the operator's own pipeline",
     "reuse": "no training, only an audit of weights that were already stored",
 }
 
@@ -17,4 +20,4 @@ def what_ran(report: Mapping[str, Any]) -> str:
     if report["method"] == "external":
         return "An audit of a checkpoint made elsewhere"
     words = ", then ".join(ran) or ", ".join(step["step"] for step in report["steps"])
-    return words[:1].upper() + words[1:] or str(report["method"])
+    return sentence_case(words) or str(report["method"])
