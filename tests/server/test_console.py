@@ -7,23 +7,36 @@ from datetime import timedelta
 
 import httpx
 import pytest
+import torch
 from playwright.sync_api import expect
 from pydantic import SecretStr
+from safetensors.torch import load
 from sqlalchemy import select, update
 
 from fedforget.evidence.verification import verify_file
+from fedforget.ml import architectures
+from fedforget.ml.models.records import Records
 from fedforget_server import log
 from fedforget_server.access import sessions
 from fedforget_server.access.tables import ConsoleSession, Token
-from fedforget_server.console import action_routes, form_routes, list_routes, token_routes
+from fedforget_server.console import (
+    action_routes,
+    form_routes,
+    list_routes,
+    model_routes,
+    token_routes,
+)
 from fedforget_server.console.statuses import STATUSES
 from fedforget_server.core.backend import Backend
 from fedforget_server.core.database import now
 from fedforget_server.core.problems import UnauthorizedError
 from fedforget_server.erasures import lifecycle, publishing, purge
+from fedforget_server.erasures.tables.jobs import Job
 from fedforget_server.erasures.tables.requests import UnlearnRequest
+from fedforget_server.registry.tables.models import Client
+from tests.support.agents import agent_for, serving
 from tests.support.browser import chromium_page, control, download, look, press, sign_in, unfold
-from tests.support.federation import Tiny
+from tests.support.federation import Tiny, unique_name
 from tests.support.processes import TOKEN, Server
 from tests.support.proxy import proxy_to
 
@@ -102,12 +115,21 @@ def test_a_newcomer_is_led_to_a_first_model_and_a_finished_erasure(site, page, m
     exec(page.locator("#first-model").inner_text(), {})
     page.reload()
     press(page, "digits")
-    expect(page.locator("#readiness h2")).to_have_text("Ready for an erasure")
+    assert re.search("Not fully.*No Drill: None", text_of(page, "#readiness"))
     model = site.service.model("digits")
+    press(page, "Run a drill")
+    assert "It is queued" in text_of(page, "#drill")
+    site.run_next_job(model)
+    expect(page.locator("#readiness h2")).to_have_text("Ready for an erasure")  # with no reload
+    drill = site.http.get("/models/digits/check").json()
+    assert f"{drill['created_at'][:10]} found 0 problems" in text_of(page, "#readiness")
+    assert all(finding["detail"] in text_of(page, "#drill") for finding in drill["findings"])
+    look(page, "drill")
     old_head = download(page, "Download the head").read_bytes()
     assert old_head == site.http.get(f"/checkpoints/{model.head}/file").content
 
     press(page, "New request")
+    page.get_by_label("Whole clients").press("Space")
     fill(page, Your_reference="DSR/2027/14", Client_names="olso", Reason=HOSTILE)
     press(page, "Check first")
     expect(page.get_by_role("alert")).to_contain_text('no client "olso"')
@@ -219,6 +241,10 @@ def test_the_page_the_list_and_the_letter_agree_with_the_api_in_every_state(
     request.purge()
     check(request, "Purged without a pass", "answer", "succeeded", "inconclusive")
     assert "by override" in text_of(page, ".warning")
+
+    parked = tiny.model.forget(clients=["b"], method="pipeline")
+    site.run_next_job(tiny.model)
+    check(parked, "Waiting for the pipeline", "start the run", "waiting")
 
     model = federation.record(site.service, hosted=False)
     for name in ("oslo", "turin", "lyon"):
@@ -359,6 +385,178 @@ def test_an_officer_files_from_a_spreadsheet_and_loses_nothing_typed(site, page,
     assert "Eleven sites take part" in text_of(page, ".letter")
 
 
+def test_an_officer_files_for_a_person_whose_case_stays_open_until_every_site_answers(
+    site, page, tiny
+):
+    tiny.train("a", "b", "c", "d")
+    labels, strangers = torch.arange(11) % 3, [f"other-{row}" for row in range(11)]
+
+    def people(records):
+        return ["p-4711"] * records + strangers[records:]
+
+    for client, records in {"a": 2, "b": 1, "d": 0}.items():
+        tiny.model.upload_dataset(client, torch.randn(11, 4), labels, subjects=people(records))
+    remote = agent_for(
+        site, tiny.model, "c", Records.of(torch.randn(11, 4), labels), subjects=people(3)
+    )
+    with site.backend.write() as db:  # or the preflight would wait for it
+        db.execute(update(Client).filter_by(model_name=tiny.name).values(agent_seen_at=None))
+    sign_in(page, token_for(site, "officer", tiny.name))
+    press(page, "New request")
+    file = {"name": "people.csv", "mimeType": "text/csv", "buffer": b"Patient number\np-4711\n"}
+    page.get_by_label("File of ids").set_input_files(file)
+    press(page, "Check first")
+    assert page.get_by_label("The person's number").input_value() == "p-4711"
+    assert text_of(page, ".matches") == "a: 2 records b: 1 record c: has not said d: 0 records"
+    assert "different people at different sites" in text_of(page, "[role=status]")
+    look(page, "person-form")
+    press(page, "File the request")
+    [request] = site.service.requests(model=tiny.name)
+    with site.backend.write() as db:
+        quick = {**request.info.parameters, "site_deadline": 0.2, "quorum": 0.5}
+        db.execute(update(UnlearnRequest).filter_by(id=request.id).values(parameters=quick))
+    site.run_next_job(tiny.model)
+    expect(page.locator("#next h2")).to_contain_text("get every site's answer")
+    assert text_of(page, "h1") == "1 person, at any site"
+    assert "not known whether c has" in text_of(page, ".warning")
+    assert "a: 2 records b: 1 record c: has not said None at 1 other" in text_of(page, "#people")
+    look(page, "person-open")
+    http, _ = by_http(site, TOKEN)
+    here = f"requests/{request.id}"
+    assert "Override" not in http.get(here).text
+    assert "yet to hear from 1 site" in http.get(f"{here}/letter.txt").text
+    press(page, "Read the report")
+    assert "the records of 1 person" in text_of(page, "h1")
+    assert re.search("3 records, at 2 of 4 sites.*1 site did not say", text_of(page, "#found"))
+
+    with site.backend.write() as db:
+        patient = {**quick, "site_deadline": 30, "rounds": 1}
+        db.execute(update(UnlearnRequest).filter_by(id=request.id).values(parameters=patient))
+    with serving(remote):
+        request.retry()
+        site.run_next_job(tiny.model)
+    page.reload()
+    assert text_of(page, "#found") == "Found: 6 records, at 3 of 4 sites asked."
+    assert "so few records that it trains only in ordinary rounds" in text_of(page, "main")
+    look(page, "person-report")
+    request.promote(override_reason="Agreed")
+    letter = http.get(f"{here}/letter.txt").text
+    assert "We found 6 records, at 3 sites." in letter
+    for path in (here, f"{here}/report", f"{here}/letter", "requests", "log", "log/export.csv"):
+        assert "4711" not in http.get(path).text
+
+
+def test_a_person_may_be_sought_at_one_site_and_a_wrong_number_is_kept_from_auditors(site, tiny):
+    tiny.train("a", "b")
+    records = Records.of(torch.randn(11, 4), torch.arange(11) % 3)
+    remote = agent_for(site, tiny.model, "a", records, subjects=range(11))
+    tiny.host("b")
+    officer, csrf = by_http(site, token_for(site, "officer"))
+    form = {**csrf, "model": tiny.name, "granularity": "person", "file": "", "ids": "left over"}
+
+    assert "number: this is needed" in officer.post("new", data=form).text
+    refused = officer.post("new", data={**form, "subjects": "p-4711", "client": "b"}).text
+    assert "An operator has to upload" in refused
+    here = officer.post("new", data={**form, "subjects": "p-4711", "client": "a"}).next_request.url
+    with serving(remote):
+        site.run_next_job(tiny.model)
+    assert all(w in officer.get(here).text for w in ("4711", "1 person, at a only", "Only a was"))
+    assert "4711" not in by_http(site, token_for(site, "auditor"))[0].get(here).text
+
+
+def test_a_private_models_request_waits_for_the_pipeline_and_others_wait_behind_it(
+    site, page, tiny
+):
+    for _ in range(2):
+        tiny.number += 1
+        [(weights, _)] = tiny.updates("a").values()
+        tiny.model.record_round(tiny.number, result=weights, clients={"a": 9, "b": 9, "c": 9})
+    sign_in(page, token_for(site, "operator", tiny.name))
+    page.goto(f"{CONSOLE}models/{tiny.name}")
+    assert "No Privacy declared: A round was recorded with no" in text_of(page, "#readiness")
+    press(page, "New request")
+    page.get_by_label("Whole clients").press("Space")
+    fill(page, Your_reference="First", Client_names="a")
+    press(page, "File the request")
+    assert "An operator has to either declare it" in text_of(page, "[role=alert]")
+    tiny.model.declare(privacy={"secure_aggregation": True})
+    page.get_by_label("be sent the new weights").press("Space")
+    press(page, "Check first")
+    assert cells(page, "Methods")[-1][1] == "2 rounds, at your pipeline's pace"
+    look(page, "private-form")
+    press(page, "File the request")
+    [request] = site.service.requests(model=tiny.name)
+    assert (request.info.method, request.info.parameters["send_to_leaver"]) == ("pipeline", True)
+    site.run_next_job(tiny.model)
+    expect(page.locator("#next h2")).to_contain_text("start the run")  # with no reload
+    run = request.start_run()
+    result = {name: w + 0.01 * torch.randn_like(w) for name, w in run.weights.items()}
+    run.record_round(1, result=result, clients={"b": 9, "c": 9})
+    page.reload()
+    assert "recorded 1 of 2 rounds" in text_of(page, ".status")
+    look(page, "pipeline")
+
+    later = tiny.model.forget(clients=["b"])
+    page.goto(f"{CONSOLE}requests/{later.id}")
+    assert "until the run for First is finished" in text_of(page, "#next")
+    later.cancel()
+    page.goto(f"{CONSOLE}models/{tiny.name}")
+    press(page, "Run a drill")
+    assert "queued behind the pipeline" in text_of(page, "#drill")
+    assert "Declared: secure aggregation" in text_of(page, "#about")
+    page.goto(f"{CONSOLE}requests?view=attention")
+    assert [row[2] for row in cells(page, "The requests")] == ["Waiting for the pipeline"]
+
+    run.finish(early=True)
+    for _ in ("the audit", "the drill"):
+        site.run_next_job(tiny.model)
+    page.goto(f"{CONSOLE}requests/{request.id}")
+    assert text_of(page, "#what-ran") == "Retraining in the operator's own pipeline"
+    assert "run finished: 1 of 2 rounds" in text_of(page, "#history")
+    press(page, "Read the report")
+    assert re.search("operator's word.*with secure aggregation", text_of(page, "main"))
+    look(page, "pipeline-report")
+    page.goto(f"{CONSOLE}models/{tiny.name}")
+    assert not site.http.get(f"/models/{tiny.name}/check").json()["ready"]
+    assert re.search("No Drill: That of .* found 1 problem", text_of(page, "#readiness"))
+    look(page, "private-model")
+    press(page, "Log")
+    assert re.search(
+        "Drill ended: a problem.*Drill begun.*round recorded: round 1", text_of(page, "tbody")
+    )
+
+    with site.backend.write() as db:  # a pass needs a real federation, which takes seconds
+        db.execute(update(Job).filter_by(id=request.info.job_id).values(verdict="passed"))
+    request.promote()
+    page.goto(f"{CONSOLE}requests/{request.id}/letter")
+    assert "its operator's word" in text_of(page, ".letter")
+
+
+def test_frozen_tensors_are_downloaded_and_personal_ones_are_not_called_purged(site):
+    net = architectures.mlp((4,), 3)
+    frozen, *_, personal = net.state_dict()
+    net.get_parameter(frozen).requires_grad_(False)
+    model = site.service.register_model(
+        unique_name(), net, architecture="mlp", input_shape=(4,), personal=[personal]
+    )
+    own = net.state_dict()
+    for number, client in enumerate("ab", 1):
+        own = {n: w + 0.01 * (n != frozen) * torch.randn_like(w) for n, w in own.items()}
+        model.record_round(number, {client: (own, 9)})
+    request = site.finish(model, clients=["a"], method="conda")
+    request.promote(override_reason="Agreed")
+    request.purge()
+    http, _ = by_http(site, TOKEN)
+
+    for path in (f"models/{model.name}/head", f"requests/{request.id}/checkpoint"):
+        assert load(http.get(path).content).keys() == own.keys()
+    about = http.get(f"models/{model.name}").text
+    assert ("each site keeps its own" in about, "Hold-out:" in about) == (True, False)
+    case = http.get(f"requests/{request.id}").text
+    assert all(words in case for words in ("No purge reaches them", "Frozen tensors, and personal"))
+    assert "that site has to replace" in http.get(f"requests/{request.id}/letter.txt").text
+
+
 def test_a_long_list_of_ids_is_filed_once_or_refused_on_a_page(site, tiny):
     tiny.train("a", "b")
     for client in "ab":
@@ -375,7 +573,7 @@ def test_a_long_list_of_ids_is_filed_once_or_refused_on_a_page(site, tiny):
     assert "Record ids, entry 2: use at most 256 characters." in send(["1", "x" * 257]).text
     assert "Record ids: give at most 250,000; this has" in send(map(str, range(250_001))).text
     too_long = http.post("new", data=form, files={"id_file": ("all.csv", b"7\n" * 2_000_000)})
-    assert "all.csv has 2,000,000 lines" in too_long.text
+    assert "all.csv has more than 300,000 lines" in too_long.text
     assert [each.info.id_count for each in site.service.requests(model=tiny.name)] == [30_000]
 
 
@@ -455,17 +653,22 @@ def test_an_auditor_finds_what_the_log_shows_and_exports_just_that(site, page, t
 def test_each_role_may_send_only_its_own_forms(site, tiny):
     tiny.train("a", "b")
     request = site.finish(tiny.model, clients=["a"])
-    modules = (action_routes, form_routes, list_routes, token_routes)
+    modules = (action_routes, form_routes, list_routes, model_routes, token_routes)
     paths = {r.path for m in modules for r in m.router.routes if "POST" in r.methods}
     officers = {"requests", "new", "extend", "hold"}
     allowed = {
         "auditor": set(),
         "officer": officers,
-        "operator": officers | {"promote", "purge", "{action}"},
+        "operator": officers | {"promote", "purge", "{action}", "check"},
     }
     for role, names in allowed.items():
         http, csrf = by_http(site, token_for(site, role))
-        filled = {"request_id": request.id, "action": "retry", "token_id": "none"}
+        filled = {
+            "request_id": request.id,
+            "action": "retry",
+            "token_id": "none",
+            "model": tiny.name,
+        }
         let_in = {
             path.rpartition("/")[2]
             for path in paths

@@ -15,16 +15,19 @@ from fedforget_server.console.events import Entry, entries_of
 from fedforget_server.console.rows import Row, rows_of
 from fedforget_server.core.backend import Backend
 from fedforget_server.core.problems import ConflictError
-from fedforget_server.erasures import promotion
+from fedforget_server.erasures import lifecycle, people, promotion
 from fedforget_server.erasures.lookup import get_request, present, visible_to
 from fedforget_server.erasures.receipts import ON_THE_HEADS_LINE, SPARED_UPLOADS
+from fedforget_server.erasures.tables.jobs import PipelineRun
 from fedforget_server.erasures.tables.requests import UnlearnRequest
 from fedforget_server.log.tables import Event
+from fedforget_server.registry import exclusions
 from fedforget_server.registry.checkpoints import get_checkpoint
+from fedforget_server.registry.models import get_model
 from fedforget_server.registry.tables.models import Client
 
 LINKS_SHOWN = 20
-READING = ("report.downloaded", "evidence.downloaded")  # left to the log
+LEFT_TO_THE_LOG = ("report.downloaded", "evidence.downloaded", "run.round-committed")
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,11 @@ class Case:
     purge: Purge | None  # once it has ended
     history: list[Entry]  # newest first
     absent_sites: list[str]
+    unanswered_sites: list[str]  # that keep a person's case open
+    sites_without_records: int  # of a person, by their own answer
+    rounds: tuple[int, int] | None  # done and due, while the pipeline is waited for
+    behind: Row | None  # the request whose pipeline this one has to wait for
+    has_personal_tensors: bool
     readmitted: list[str]
     same_data: list[Row]
     same_reference: list[Row]
@@ -55,6 +63,10 @@ class Case:
     @property
     def is_live(self) -> bool:
         return self.request.state not in FINISHED
+
+    @property
+    def was_retrained_elsewhere(self) -> bool:
+        return any(step["step"] == "pipeline" for step in (self.report or {}).get("steps", ()))
 
     @property
     def may_remain(self) -> bool:
@@ -84,7 +96,7 @@ def case_of(backend: Backend, request_id: str, caller: Caller) -> Case:
         job = request.job
         envelope = request.report or job.report
         report = statements.read(envelope).predicate if envelope else None
-        own = select(Event).where(Event.request == request.id, Event.action.not_in(READING))
+        own = select(Event).where(Event.request == request.id, Event.action.not_in(LEFT_TO_THE_LOG))
         absent = select(Client.name).where(
             Client.pseudonym.in_(report["sites"]["absent"] if report else ())
         )
@@ -99,6 +111,8 @@ def case_of(backend: Backend, request_id: str, caller: Caller) -> Case:
         same_reference = UnlearnRequest.reference == request.reference
         result = get_checkpoint(db, job.checkpoint_id) if job.checkpoint_id else None
         awaits_promotion = report and not (request.cancelled or request.promoted_at)
+        run = db.get(PipelineRun, job.id) if job.is_parked else None
+        ahead = job.state == "queued" and lifecycle.request_waiting_for_a_run(db, job.model_name)
         return Case(
             row=rows_of(db, [request])[0],
             request=present(backend, db, caller, request),
@@ -108,12 +122,23 @@ def case_of(backend: Backend, request_id: str, caller: Caller) -> Case:
             purge=Purge.model_validate(request.purge_record) if request.purged_at else None,
             history=entries_of(backend, db, db.scalars(own.order_by(Event.seq.desc())).all()),
             absent_sites=list(db.scalars(absent.order_by(Client.name))),
+            unanswered_sites=_unanswered(db, request),
+            sites_without_records=sum(row.matched == 0 for row in request.exclusions),
+            rounds=(run.rounds_done, run.rounds_due) if run else None,
+            behind=linked(UnlearnRequest.id == ahead)[0] if ahead else None,
+            has_personal_tensors=get_model(db, request.model_name).spec.has_personal_tensors,
             readmitted=[str(e.client) for e in request.exclusions if e.lifted == "readmitted"],
             same_data=linked(others, of_the_model, same_data),
             same_reference=linked(others, same_reference) if request.reference else [],
             holds=linked(of_the_model, UnlearnRequest.legal_hold.is_(True)),
             prospect=_prospect(backend, db, request, caller) if awaits_promotion else None,
         )
+
+
+def _unanswered(db: Session, request: UnlearnRequest) -> list[str]:
+    if not request.subject_count or request.cancelled:
+        return []
+    return people.unanswered(request.exclusions, exclusions.in_force(db, request.model_name))
 
 
 def names_of_recipients(backend: Backend, purge: Purge | None) -> dict[str, str]:

@@ -9,8 +9,8 @@ from sqlalchemy.orm import Session
 from fedforget.protocol.api.log import EventWithNote
 from fedforget_server.access.tables import Token
 from fedforget_server.api import log_search
-from fedforget_server.console.wording import count_of
 from fedforget_server.core.backend import Backend
+from fedforget_server.erasures.reports.words import count_of
 from fedforget_server.erasures.tables.requests import UnlearnRequest
 from fedforget_server.log.tables import Event
 
@@ -29,12 +29,16 @@ ACTIONS = {
     "job.started": "Job started",
     "job.succeeded": "Result audited",
     "job.failed": "Job failed",
+    "run.round-committed": "Pipeline's round recorded",
+    "run.finished": "Pipeline's run finished",
     "report.downloaded": "Report read",
     "evidence.downloaded": "Evidence downloaded",
     "checkpoint.uploaded": "Checkpoint uploaded",
     "checkpoint.downloaded": "Checkpoint downloaded",
     "model.registered": "Model registered",
     "model.declared": "Declarations set",
+    "model.check-started": "Drill begun",
+    "model.checked": "Drill ended",
     "model.retention-set": "Retention set",
     "model.watch-failed": "Check for relearning failed",
     "round.committed": "Round recorded",
@@ -54,6 +58,7 @@ ACTIONS = {
 CAUSES = {
     "training-went-on": "rounds were recorded after the job began",
     "not-passed": "a result that it builds on did not pass",
+    "sites-unanswered": "a site had not said whether it has the person's records",
     "overtaken": "it would undo another erasure",
     "lacks-cancelled-data": "it lacks the data of a request that was cancelled",
     "declaration-withdrawn": "it rests on a declaration that was withdrawn",
@@ -88,6 +93,13 @@ class Entry:
                 return ", ".join(parts)
             case "round.committed" | "round.base-trusted":
                 return f"round {details['number']}"
+            case "run.round-committed":
+                trust = ", its start taken on trust" if details["base_trusted"] else ""
+                return f"round {details['number']}{trust}"
+            case "run.finished":
+                return f"{details['rounds']} of {count_of(details['due'], 'round')}"
+            case "model.checked":
+                return "no problem found" if details["ready"] else "a problem found"
             case "token.issued" | "token.revoked":
                 return ", ".join(details[name] for name in ("role", "token") if name in details)
         return ""

@@ -1,13 +1,14 @@
 """The form that files a request."""
 
 import secrets
+from dataclasses import dataclass
 from typing import Any
 
 from fastapi import Response
 from starlette.datastructures import UploadFile
 
 from fedforget.evidence.digests import json_sha256
-from fedforget.protocol.api.requests import SCOPE_FIELDS, UnlearnRequestIn
+from fedforget.protocol.api.requests import Granularity, UnlearnRequestIn
 from fedforget_server.api.requests import OPERATORS_OPTIONS, check_may_file
 from fedforget_server.console import pages, wording
 from fedforget_server.console.choices import model_names
@@ -16,38 +17,53 @@ from fedforget_server.console.visitors import Filing, Visitor
 from fedforget_server.core.backend import Backend, BackendDep
 from fedforget_server.core.problems import InvalidError
 from fedforget_server.erasures import requests
+from fedforget_server.registry.models import get_model
 
 router = pages.page_router()
 
-LISTS = ("clients", "ids", "classes")
-COMMON = ("model", "granularity", "method", "reason", "reference", "ground", "received_on")
-SCOPES = tuple(sorted(set[str]().union(*(forms[0] for forms in SCOPE_FIELDS.values()))))
+
+@dataclass(frozen=True)
+class Kind:
+    """One choice of what is to be forgotten. The fields of the others are hidden, not emptied."""
+
+    granularity: Granularity
+    needed: tuple[str, ...]
+    optional: tuple[str, ...] = ()
+    file_fills: str | None = None
+
+
+KINDS = {
+    "person": Kind("instance", ("subjects",), ("client",), file_fills="subjects"),
+    "instance": Kind("instance", ("client", "ids"), file_fills="ids"),
+    "client": Kind("client", ("clients",), ("send_to_leaver",)),
+    "class": Kind("class", ("classes",)),
+}
+LISTS = ("subjects", "clients", "ids", "classes")
+COMMON = ("model", "method", "reason", "reference", "ground", "received_on", *OPERATORS_OPTIONS)
+SCOPES = {name for kind in KINDS.values() for name in (*kind.needed, *kind.optional)}
 
 
 @router.get("/new")
 def form_page(visitor: Filing, backend: BackendDep) -> Response:
-    return _page(visitor, backend, {"granularity": "client", **visitor.given("model")})
+    return _page(visitor, backend, {"granularity": "person", **visitor.given("model")})
 
 
 @router.post("/new")
 def check_or_file(visitor: Filing, backend: BackendDep) -> Response:
     """The form comes back filled in, with the preflight's answer or with what is wrong."""
-    form = visitor.given(*COMMON, *SCOPES, *OPERATORS_OPTIONS, "id_column", "nonce")
+    form = visitor.given(*COMMON, *SCOPES, "granularity", "id_column", "nonce")
     try:
-        upload = visitor.form.get("id_file")
-        if (
-            isinstance(upload, UploadFile)
-            and upload.filename
-            and form.get("granularity") == "instance"
-        ):
+        kind, upload = KINDS.get(form.get("granularity", "")), visitor.form.get("id_file")
+        if kind is None:
+            raise _needed("granularity")
+        if isinstance(upload, UploadFile) and upload.filename and (box := kind.file_fills):
             # A browser cannot be handed its file back, so the ids return as text, to be mended.
             ids = ids_in(backend, upload, form.get("id_column"))
-            form["ids"] = "\n".join(dict.fromkeys([*lines_of(form.get("ids", "")), *ids]))
-        body = _body(form)
+            form[box] = "\n".join(dict.fromkeys([*lines_of(form.get(box, "")), *ids]))
+        body = _body(kind, form)
         check_may_file(visitor.caller, body)
         if "file" not in visitor.form:
-            preflight = requests.preview(backend, body, visitor.caller)
-            return _page(visitor, backend, form, preflight=preflight, checked=body)
+            return _page(visitor, backend, form, **_checked(visitor, backend, body))
         # A second click on the same form finds the request that the first one filed.
         key = json_sha256([form["nonce"], body.model_dump_json()]) if "nonce" in form else None
         request_id = requests.accept(backend, body, visitor.caller, key)
@@ -55,6 +71,13 @@ def check_or_file(visitor: Filing, backend: BackendDep) -> Response:
         status, message = wording.explain(refusal)
         return _page(visitor, backend, form, status, error=message)
     return visitor.go_to(f"requests/{request_id}")
+
+
+def _checked(visitor: Visitor, backend: Backend, body: UnlearnRequestIn) -> dict[str, Any]:
+    preflight = requests.preview(backend, body, visitor.caller)
+    with backend.read() as db:
+        is_private = bool(get_model(db, body.model).privacy)
+    return {"preflight": preflight, "checked": body, "is_private": is_private}
 
 
 def _page(
@@ -68,16 +91,18 @@ def _page(
     return visitor.page("new", status, models=models, form=form, **values)
 
 
-def _body(form: dict[str, str]) -> UnlearnRequestIn:
-    # The fields of the other granularities are hidden, and may still hold something.
-    scope = next(
-        (f[0] for name, f in SCOPE_FIELDS.items() if name == form.get("granularity")), set()
-    )
-    if empty := sorted(scope - form.keys()):
-        raise InvalidError("invalid-input", f"{wording.LABELS[empty[0]]}: this is needed.")
-    given = {
+def _needed(name: str) -> InvalidError:
+    return InvalidError("invalid-input", f"{wording.LABELS[name]}: this is needed.")
+
+
+def _body(kind: Kind, form: dict[str, str]) -> UnlearnRequestIn:
+    if empty := [name for name in kind.needed if name not in form]:
+        raise _needed(empty[0])
+    given: dict[str, Any] = {
         name: lines_of(form[name]) if name in LISTS else form[name]
-        for name in (*COMMON, *scope, *OPERATORS_OPTIONS)
+        for name in (*COMMON, *kind.needed, *kind.optional)
         if name in form
     }
-    return UnlearnRequestIn.model_validate(given)
+    if given.pop("send_to_leaver", None):
+        given["parameters"] = {"send_to_leaver": True}
+    return UnlearnRequestIn.model_validate({**given, "granularity": kind.granularity})

@@ -1,6 +1,6 @@
 """A draft answer to the person who asked. It claims no more than the signed evidence does.
 
-It names no client, record or other request.
+It names no client, record, person's number or other request.
 """
 
 from collections.abc import Iterator
@@ -8,8 +8,8 @@ from datetime import date
 
 from fedforget.protocol.api.requests import Purge
 from fedforget_server.console.cases import Case
-from fedforget_server.console.wording import count_of
 from fedforget_server.erasures.legal import due_date
+from fedforget_server.erasures.reports.words import count_of
 
 
 def paragraphs(case: Case, today: date) -> list[str]:
@@ -39,8 +39,18 @@ def _outcome(case: Case) -> Iterator[str]:
         return
     if request.promoted_at is None:
         yield "We have not yet carried out your request."
+        if case.unanswered_sites:
+            silent = count_of(len(case.unanswered_sites), "site")
+            yield f"We have yet to hear from {silent} whether any of the data is held there."
         return
+    if request.subject_count:
+        yield _search(case)
     yield f"On {_day(request.promoted_at)} we replaced the model. {_finding(case)}"
+    if case.has_personal_tensors:
+        yield (
+            "Each site also keeps a part of the model of its own, which may reflect the data, and "
+            "which that site has to replace. [Say whether they have.]"
+        )
     if request.relearned_at:
         yield (
             f"On {_day(request.relearned_at)} a check found that later training had brought the "
@@ -54,6 +64,19 @@ def _outcome(case: Case) -> Iterator[str]:
         yield "For now, a legal hold stops us from destroying older copies of the model."
     else:
         yield "We have not yet finished destroying older copies of the model."
+
+
+def _search(case: Case) -> str:
+    request = case.request
+    where = "one site, and no other" if request.client else "the sites that train the model"
+    counts = [match.records for match in request.matches or ()]
+    found = [count for count in counts if count]
+    text = f"We searched for the data at {where}."
+    if request.subject_count == 1:  # or the figures would be about other people too
+        text += f" We found {count_of(sum(found), 'record')}, at {count_of(len(found), 'site')}."
+    if silent := counts.count(None):
+        text += f" {count_of(silent, 'site')} did not answer. [Say what was done about that.]"
+    return text
 
 
 def _finding(case: Case) -> str:
@@ -72,8 +95,15 @@ def _finding(case: Case) -> str:
         "data in the old model did not find it in the new one. A stronger test might still find "
         "a trace."
     )
-    caveat = " This rests on assumptions that our report lists."
-    return finding + (caveat if case.report.get("assumptions") else "")
+    assumed = {assumption["name"] for assumption in case.report.get("assumptions", ())}
+    if case.was_retrained_elsewhere:
+        finding += (
+            " The system that usually trains the model did the training. That it left the data "
+            "out is its operator's word, which we could check only in part."
+        )
+    if "data-free" in assumed:
+        finding += " Parts of the model that no training changes were kept as they were."
+    return finding + (" This rests on assumptions that our report lists." if assumed else "")
 
 
 def _purge(purge: Purge, day: date, may_remain: bool) -> Iterator[str]:

@@ -6,12 +6,14 @@ from fastapi import Query, Response
 
 from fedforget.protocol.api.common import ModelName
 from fedforget_server.api import checkpoints, clients, models
+from fedforget_server.api.drills import begin_check
 from fedforget_server.console import lineage, pages, readiness
 from fedforget_server.console.visitors import Operating, Reading
 from fedforget_server.core.backend import BackendDep
 from fedforget_server.core.database import now
 from fedforget_server.core.paging import PagingDep
 from fedforget_server.core.storage.transfers import TransferDep
+from fedforget_server.erasures import drills
 from fedforget_server.registry.models import get_model, head_id, visible_to
 from fedforget_server.registry.tables.models import Model
 
@@ -40,16 +42,24 @@ def model_page(
 ) -> Response:
     with backend.read() as db:
         shown = models.present(db, get_model(db, model, visitor.caller))
-        needs, nodes = readiness.needs_of(db, shown), lineage.nodes_of(db, shown)
+        drill = drills.latest(db, model)
+        needs, nodes = readiness.needs_of(db, shown, drill), lineage.nodes_of(db, shown)
     return visitor.page(
         "model",
         model=shown,
         needs=needs,
+        drill=drill,
         nodes=nodes[skip : skip + NODES_SHOWN],
         older=skip + NODES_SHOWN if len(nodes) > skip + NODES_SHOWN else None,
         clients=clients.list_clients(model, visitor.caller, backend, paging),
         online_since=now() - readiness.ONLINE_WITHIN,
     )
+
+
+@router.post("/models/{model}/check")
+def run_drill(model: ModelName, visitor: Operating, backend: BackendDep) -> Response:
+    begin_check(model, visitor.caller, backend)
+    return visitor.go_to(f"models/{model}")
 
 
 @router.get("/models/{model}/head")

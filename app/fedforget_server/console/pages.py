@@ -18,6 +18,7 @@ from starlette.exceptions import HTTPException
 from fedforget_server.console import wording
 from fedforget_server.core.database import now
 from fedforget_server.core.problems import OUTAGES, RefusalError, UnauthorizedError
+from fedforget_server.erasures.reports import words
 from fedforget_server.erasures.reports.steps import what_ran
 
 logger = logging.getLogger(__name__)
@@ -33,8 +34,15 @@ HEADERS = {
 _templates = Environment(
     loader=PackageLoader(__package__), autoescape=True, trim_blocks=True, lstrip_blocks=True
 )
-_templates.filters.update(count_of=wording.count_of, on_screen=wording.on_screen, what_ran=what_ran)
-_templates.globals.update(labels=wording.LABELS, grounds=wording.GROUNDS, methods=wording.METHODS)
+_templates.filters.update(
+    count_of=words.count_of,
+    protections=words.protections,
+    on_screen=wording.on_screen,
+    what_ran=what_ran,
+)
+_templates.globals.update(
+    labels=wording.LABELS, grounds=wording.GROUNDS, methods=wording.METHODS, topics=wording.TOPICS
+)
 
 
 def _own_path(request: Request) -> str:

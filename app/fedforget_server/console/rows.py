@@ -8,8 +8,8 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from fedforget_server.console import statuses
-from fedforget_server.console.wording import count_of
 from fedforget_server.core.database import now
+from fedforget_server.erasures.reports.words import count_of
 from fedforget_server.erasures.tables.requests import UnlearnRequest
 from fedforget_server.registry.tables.models import Model
 
@@ -56,12 +56,20 @@ def rows_of(db: Session, requests: Sequence[UnlearnRequest]) -> list[Row]:
 
 
 def _scope(request: UnlearnRequest, class_names: list[str]) -> str:
+    if request.subject_count:
+        # Its `clients` are only the sites that have the records, which changes as they answer.
+        where = "any site" if request.is_for_every_site else _only_site(request)
+        return f"{count_of(request.subject_count, 'person')}, at {where}"
     if request.granularity == "instance":
         return f"{count_of(request.record_count, 'record')} of {_some(request.clients)}"
     if request.granularity == "client":
         return f"Client{'s' * (len(request.clients) > 1)} {_some(request.clients)}"
     names = [class_names[index] for index in request.classes]
     return f"Class{'es' * (len(names) > 1)} {_some(names)}"
+
+
+def _only_site(request: UnlearnRequest) -> str:
+    return f"{request.clients[0] if request.clients else request.exclusions[0].client} only"
 
 
 def _some(names: list[str]) -> str:

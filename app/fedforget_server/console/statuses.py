@@ -7,7 +7,7 @@ from typing import Literal
 from sqlalchemy import ColumnElement, or_
 
 from fedforget_server.erasures.search import IS_OPEN
-from fedforget_server.erasures.tables.jobs import Job
+from fedforget_server.erasures.tables.jobs import PARKED, Job
 from fedforget_server.erasures.tables.requests import UnlearnRequest
 
 DUE_SOON = timedelta(days=7)
@@ -31,6 +31,11 @@ STATUSES = {
     ),
     "running": Status("Running", "plain", "A new model is being made and audited."),
     "waiting": Status("Waiting for sites", "unsure", "The job needs remote sites' answers."),
+    "pipeline": Status(
+        "Waiting for the pipeline",
+        "unsure",
+        "The operator's own system has to retrain the model. This model's later jobs wait for it.",
+    ),
     "job-failed": Status(
         "Job failed",
         "bad",
@@ -99,6 +104,8 @@ def status_of(request: UnlearnRequest) -> str:
         return "purging"
     if request.promoted_at:
         return "promoted" if job.verdict == "passed" else "promoted-unproven"
+    if job.is_parked:
+        return "pipeline"
     return "job-failed" if job.state == "failed" else job.verdict or job.state
 
 
@@ -112,6 +119,7 @@ def needs_attention(today: date) -> ColumnElement[bool]:
     in_trouble = or_(
         UnlearnRequest.due_on <= today + DUE_SOON,
         Job.state == "failed",
+        (Job.state == "waiting") & (Job.stage == PARKED),
         Job.verdict.in_(("failed", "inconclusive")) & UnlearnRequest.promoted_at.is_(None),
         UnlearnRequest.purge_record.is_not(None),
     )

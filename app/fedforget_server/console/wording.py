@@ -17,6 +17,7 @@ LABELS = {
     "granularity": "What is to be forgotten",
     "clients": "Client names",
     "client": "Client name",
+    "subjects": "The person's number",
     "ids": "Record ids",
     "id_file": "File of ids",
     "id_column": "Column with the ids",
@@ -26,6 +27,7 @@ LABELS = {
     "received_on": "Received on",
     "reason": "Reason",
     "method": "Method",
+    "send_to_leaver": "Let a remote client that leaves be sent the new weights",
     "months": "Extend by",
     "override_reason": "Reason to override",
     "set_aside_rounds": "Set aside later rounds",
@@ -60,6 +62,14 @@ METHODS = {
     "pipeline": "Retraining in your own pipeline",
     "external": "A checkpoint made elsewhere",
 }
+TOPICS = {
+    "sites": "Sites",
+    "privacy": "Privacy",
+    "fixed-tensors": "Fixed tensors",
+    "hold-out": "Hold-out",
+    "recipe": "Recipe",
+    "data-file": "Data file",
+}
 # Where a refusal speaks to a program or a command line.
 PHRASES = {
     "received_on is": "“Received on” is",
@@ -70,6 +80,15 @@ PHRASES = {
     "with --id-column": "under “Column with the ids”",
     "--id-column": "“Column with the ids”",
     'needs the parameter "rounds"': "has no length to go by",
+    'the parameter "send_to_leaver" allows it': f"you tick “{LABELS['send_to_leaver']}”",
+    "with the parameter send_to_leaver": f"with “{LABELS['send_to_leaver']}” ticked",
+    'Use method "pipeline"': f"Choose “{METHODS['pipeline']}”",
+    "Either declare it (": "An operator has to either declare it (",
+    "Upload their data sets, or start their agents, with `subjects`": "An operator has to upload "
+    "their data sets, or start their agents, with each record's person (`subjects`)",
+    "Start it with `subjects`, then retry": "Have its agent started with each record's person "
+    "(`subjects`), then run the request again",
+    "a request for each with `client`": "a request for each, with its “Client name”",
     "unlearn request": "request",
     "The bearer token is missing, unknown,": "This token is unknown,",
     "The body is larger": "The form, with its file, is larger",
@@ -88,10 +107,6 @@ FAULTS = {
 
 Refusal = FedforgetError | ValidationError | RequestValidationError | HTTPException
 REFUSALS = (FedforgetError, ValidationError)  # what a form comes back with
-
-
-def count_of(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def on_screen(message: str) -> str:

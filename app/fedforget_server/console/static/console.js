@@ -8,7 +8,8 @@ async function refresh() {
     if (answer.ok) {
       const page = new DOMParser().parseFromString(await answer.text(), "text/html");
       const latest = page.getElementById("live");
-      if (!latest) return showTheEnd();
+      // The rest of the page tells what to do next, which depends on what is waited for.
+      if (!latest || latest.dataset.awaits !== live.dataset.awaits) return showTheEnd();
       live.className = latest.className;
       if (latest.innerHTML !== live.innerHTML) live.replaceChildren(...latest.childNodes);
     }
