@@ -35,7 +35,11 @@ TESTS = {
     "class-features": "Inner features separate the class (AUC)",
     "probe": "Matches the probe's labels",
 }
-TESTS_WITHOUT_CLASSES = {**TESTS, "probe": "Fits the probe better than half the hold-out"}
+TESTS_WITHOUT_CLASSES = TESTS | {
+    "implausible-labels": "Fits records that the remaining data speaks against",
+    "implausible-margins": "Leans toward those records (AUC)",
+    "probe": "Fits the probe better than half the hold-out",
+}
 
 _templates = Environment(
     loader=PackageLoader(__package__, "."),
