@@ -35,7 +35,16 @@ from fedforget_server.erasures.tables.jobs import Job
 from fedforget_server.erasures.tables.requests import UnlearnRequest
 from fedforget_server.registry.tables.models import Client
 from tests.support.agents import agent_for, serving
-from tests.support.browser import chromium_page, control, download, look, press, sign_in, unfold
+from tests.support.browser import (
+    chromium_page,
+    control,
+    download,
+    look,
+    plain_text,
+    press,
+    sign_in,
+    unfold,
+)
 from tests.support.federation import Tiny, unique_name
 from tests.support.processes import TOKEN, Server
 from tests.support.proxy import proxy_to
@@ -136,10 +145,8 @@ def test_a_newcomer_is_led_to_a_first_model_and_a_finished_erasure(site, page, m
     fill(page, Client_names="oslo")
     press(page, "Check first")
     expect(page.get_by_role("status")).to_contain_text("FedCARE")
-    look(page, "form")
     press(page, "File the request")
     expect(page.get_by_text(HOSTILE)).to_be_visible()
-    look(page, "queued")
     site.run_next_job(model)
     expect(page.locator(".status h2")).to_have_text("Passed, not yet promoted")  # with no reload
     look(page, "passed")
@@ -411,12 +418,15 @@ def test_an_officer_files_for_a_person_whose_case_stays_open_until_every_site_an
     assert "different people at different sites" in text_of(page, "[role=status]")
     look(page, "person-form")
     press(page, "File the request")
+    case_url = page.url
+    page.goto("about:blank")  # or the page's own reload would race with the test's
     [request] = site.service.requests(model=tiny.name)
     with site.backend.write() as db:
         quick = {**request.info.parameters, "site_deadline": 0.2, "quorum": 0.5}
         db.execute(update(UnlearnRequest).filter_by(id=request.id).values(parameters=quick))
     site.run_next_job(tiny.model)
-    expect(page.locator("#next h2")).to_contain_text("get every site's answer")
+    page.goto(case_url)
+    assert "get every site's answer" in text_of(page, "#next h2")
     assert text_of(page, "h1") == "1 person, at any site"
     assert "not known whether c has" in text_of(page, ".warning")
     assert "a: 2 records b: 1 record c: has not said None at 1 other" in text_of(page, "#people")
@@ -471,65 +481,58 @@ def test_a_private_models_request_waits_for_the_pipeline_and_others_wait_behind_
         tiny.number += 1
         [(weights, _)] = tiny.updates("a").values()
         tiny.model.record_round(tiny.number, result=weights, clients={"a": 9, "b": 9, "c": 9})
-    sign_in(page, token_for(site, "operator", tiny.name))
-    page.goto(f"{CONSOLE}models/{tiny.name}")
-    assert "No Privacy declared: A round was recorded with no" in text_of(page, "#readiness")
-    press(page, "New request")
-    page.get_by_label("Whole clients").press("Space")
-    fill(page, Your_reference="First", Client_names="a")
-    press(page, "File the request")
-    assert "An operator has to either declare it" in text_of(page, "[role=alert]")
+    (http, csrf), model_page = (
+        by_http(site, token_for(site, "operator", tiny.name)),
+        f"models/{tiny.name}",
+    )
+    form = {**csrf, "model": tiny.name, "granularity": "client", "clients": "a"}
+    form |= {"reference": "First", "send_to_leaver": "true"}
+
+    def read(path, **posted):
+        answer = http.post(path, data=form | posted) if posted else http.get(path)
+        return plain_text(answer.text)
+
+    assert "No Privacy declared: A round was recorded with no" in read(model_page)
+    assert "An operator has to either declare it" in read("new", file="")
     tiny.model.declare(privacy={"secure_aggregation": True})
-    page.get_by_label("be sent the new weights").press("Space")
-    press(page, "Check first")
-    assert cells(page, "Methods")[-1][1] == "2 rounds, at your pipeline's pace"
-    look(page, "private-form")
-    press(page, "File the request")
+    assert "own pipeline 2 rounds, at your pipeline's pace" in read("new", check="")
+    read("new", file="")
     [request] = site.service.requests(model=tiny.name)
     assert (request.info.method, request.info.parameters["send_to_leaver"]) == ("pipeline", True)
+    here = f"requests/{request.id}"
+    sign_in(page, TOKEN)
+    page.goto(CONSOLE + here)
     site.run_next_job(tiny.model)
     expect(page.locator("#next h2")).to_contain_text("start the run")  # with no reload
+    look(page, "pipeline")
+    page.goto("about:blank")
     run = request.start_run()
     result = {name: w + 0.01 * torch.randn_like(w) for name, w in run.weights.items()}
     run.record_round(1, result=result, clients={"b": 9, "c": 9})
-    page.reload()
-    assert "recorded 1 of 2 rounds" in text_of(page, ".status")
-    look(page, "pipeline")
+    assert re.search("recorded 1 of 2 rounds.*Next: finish the run", read(here))
 
     later = tiny.model.forget(clients=["b"])
-    page.goto(f"{CONSOLE}requests/{later.id}")
-    assert "until the run for First is finished" in text_of(page, "#next")
+    assert "until the run for First is finished" in read(f"requests/{later.id}")
+    assert "Need attention (1) Open (2)" in read("requests")
     later.cancel()
-    page.goto(f"{CONSOLE}models/{tiny.name}")
-    press(page, "Run a drill")
-    assert "queued behind the pipeline" in text_of(page, "#drill")
-    assert "Declared: secure aggregation" in text_of(page, "#about")
-    page.goto(f"{CONSOLE}requests?view=attention")
-    assert [row[2] for row in cells(page, "The requests")] == ["Waiting for the pipeline"]
+    http.post(f"{model_page}/check", data=csrf)
+    assert re.search(
+        "No Free queue.*secure aggregation.*queued behind the pipeline", read(model_page)
+    )
 
     run.finish(early=True)
     for _ in ("the audit", "the drill"):
         site.run_next_job(tiny.model)
-    page.goto(f"{CONSOLE}requests/{request.id}")
-    assert text_of(page, "#what-ran") == "Retraining in the operator's own pipeline"
-    assert "run finished: 1 of 2 rounds" in text_of(page, "#history")
-    press(page, "Read the report")
-    assert re.search("operator's word.*with secure aggregation", text_of(page, "main"))
-    look(page, "pipeline-report")
-    page.goto(f"{CONSOLE}models/{tiny.name}")
-    assert not site.http.get(f"/models/{tiny.name}/check").json()["ready"]
-    assert re.search("No Drill: That of .* found 1 problem", text_of(page, "#readiness"))
-    look(page, "private-model")
-    press(page, "Log")
-    assert re.search(
-        "Drill ended: a problem.*Drill begun.*round recorded: round 1", text_of(page, "tbody")
-    )
+    assert re.search("Retraining in the operator's own.*run finished: 1 of 2 rounds", read(here))
+    assert re.search("operator's word.*with secure aggregation", read(f"{here}/report"))
+    assert not site.http.get(f"/{model_page}/check").json()["ready"]
+    assert re.search("No Drill: That of .* found 1 problem", read(model_page))
+    assert re.search("Drill ended: a problem.*Drill begun.*round recorded: round 1", read("log"))
 
     with site.backend.write() as db:  # a pass needs a real federation, which takes seconds
         db.execute(update(Job).filter_by(id=request.info.job_id).values(verdict="passed"))
     request.promote()
-    page.goto(f"{CONSOLE}requests/{request.id}/letter")
-    assert "its operator's word" in text_of(page, ".letter")
+    assert "its operator's word" in read(f"{here}/letter")
 
 
 def test_frozen_tensors_are_downloaded_and_personal_ones_are_not_called_purged(site):

@@ -1,7 +1,6 @@
 """A report's page in each task's measure. The reports are real ones, of `support.operators`."""
 
 import base64
-import html
 import json
 import re
 import zipfile
@@ -11,13 +10,13 @@ import pytest
 
 from fedforget import site_log
 from fedforget_server.erasures.reports import page, sites
+from tests.support.browser import plain_text
 
 HERE = Path(__file__).parent
 
 
 def text_of(envelope):
-    body = page.render(envelope).body.decode().partition("<main>")[2]
-    return " ".join(html.unescape(re.sub("<[^>]+>", " ", body)).split())
+    return plain_text(page.render(envelope).body.decode())
 
 
 def shown(task, change=lambda report: None):

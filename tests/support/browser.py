@@ -1,7 +1,9 @@
 """Using the console as a person does. FEDFORGET_SCREENSHOTS names a folder for pictures of it."""
 
 import contextlib
+import html
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -61,6 +63,11 @@ def download(page, name):
     with page.expect_download() as begun:
         control(page, name).press("Enter")
     return Path(begun.value.path())
+
+
+def plain_text(page_html):
+    """For a check of words alone, which is far quicker without a browser."""
+    return " ".join(html.unescape(re.sub("<[^>]+>", " ", page_html.partition("<main")[2])).split())
 
 
 def look(page, name):
