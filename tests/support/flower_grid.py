@@ -4,6 +4,7 @@ That is its simulation with a single actor, less Ray, which takes half a minute 
 """
 
 import contextlib
+import copy
 import secrets
 import threading
 import uuid
@@ -20,13 +21,16 @@ from flwr.supercore.task_identity import TaskIdentity
 from flwr.superlink.federation import NoOpFederationManager
 from flwr.superlink.grid import InMemoryGrid
 
+from fedforget.flower.messages import SERVE
+
 
 class DeployedGrid(InMemoryGrid):
     """Under this name, fedforget does not take it for a simulation."""
 
 
 class Link(contextlib.AbstractContextManager):
-    def __init__(self, app, *, is_simulated=False):
+    def __init__(self, app, *, is_simulated=False, serves_at_once=False):
+        """With `serves_at_once`, the nodes serve a job side by side, as deployed ones do."""
         states = LinkStateFactory(
             FLWR_IN_MEMORY_DB_NAME, NoOpFederationManager(), ObjectStoreFactory()
         )
@@ -37,7 +41,7 @@ class Link(contextlib.AbstractContextManager):
         self.state.run_ids[1], self.state.task_store[1] = RunRecord(run), Task(task_id=1, run_id=1)
         self.grid = (InMemoryGrid if is_simulated else DeployedGrid)(states, pull_interval=0.01)
         self.grid.set_run(run)
-        self._closed = threading.Event()
+        self._serves_at_once, self._closed = serves_at_once, threading.Event()
         threading.Thread(target=self._deliver, daemon=True).start()
 
     def add_node(self, config, *, listed_for=3600):
@@ -52,14 +56,20 @@ class Link(contextlib.AbstractContextManager):
         while not self._closed.wait(0.01):
             for node, context in list(self.contexts.items()):
                 for message in self.state.get_message_ins(node, 1):
-                    try:
-                        reply = self.app(message, context)
-                    except Exception as error:
-                        self.crashes.append(error)
-                        failure = Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, repr(error))
-                        reply = Message(failure, reply_to=message)
-                    reply.metadata.__dict__["_message_id"] = str(uuid.uuid4())
-                    self.state.store_message_res(reply)
+                    if self._serves_at_once and message.metadata.message_type == SERVE:
+                        threading.Thread(target=self._answer, args=[message, context]).start()
+                    else:
+                        self._answer(message, context)
+
+    def _answer(self, message, context):
+        try:
+            reply = self.app(copy.deepcopy(message), context)  # a mod may change its message
+        except Exception as error:
+            self.crashes.append(error)
+            failure = Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, repr(error))
+            reply = Message(failure, reply_to=message)
+        reply.metadata.__dict__["_message_id"] = str(uuid.uuid4())
+        self.state.store_message_res(reply)
 
     def __exit__(self, *_):
         self._closed.set()

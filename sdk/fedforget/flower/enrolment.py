@@ -34,3 +34,9 @@ def url_and_token(context: Context) -> tuple[str, str]:
             f'{TOKENS_FILE} is {path}, which must be a JSON object with a token under "{name}" '
             f"({type(error).__name__})."
         ) from error
+
+
+def setting(context: Context, name: str) -> str | None:
+    """What the node's owner gave as `fedforget-NAME`, which outranks what the app says."""
+    value = context.node_config.get(f"fedforget-{name}")
+    return None if value is None else str(value)

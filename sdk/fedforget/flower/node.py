@@ -1,23 +1,36 @@
-"""The client's side: a stable name and, if it is given its data, a remote site."""
+"""The client's side: a stable name and, if it is given its data, a remote site.
+
+torch is imported only where records are read, since a node starts a process for every message.
+"""
+
+from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from operator import itemgetter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
 
 from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
+from flwr.client.mod import make_ffn
 from flwr.clientapp import ClientApp
+from flwr.clientapp.typing import ClientAppCallable
 from flwr.common.constant import ErrorCode
-from torch.utils.data import Dataset, Subset
 
-from fedforget.agent import SiteAgent
-from fedforget.client.tensors import record_ids
 from fedforget.client.transport import Transport
 from fedforget.errors import FedforgetError, UnreachableError
-from fedforget.flower import enrolment, simulation
+from fedforget.flower import enrolment, privacy, simulation
 from fedforget.flower.messages import IDENTIFY, RECORD, SERVE, SITTING_OUT
 
-Load = Callable[[Context], tuple[Dataset[Any], Sequence[str | int]]]
+if TYPE_CHECKING:
+    from torch.utils.data import Dataset, Subset
+
+    from fedforget.agent import SiteAgent
+    from fedforget.site_data import Collate
+
+    Names = Sequence[str | int]
+    Load = Callable[[Context], tuple[Dataset[Any], Names] | tuple[Dataset[Any], Names, Names]]
 
 
 class NothingRetainedError(FedforgetError):
@@ -25,7 +38,7 @@ class NothingRetainedError(FedforgetError):
 
 
 @dataclass(frozen=True)
-class Pairs(Dataset[Any]):
+class Pairs:
     """(input, label) pairs from records that are dictionaries, as Flower Datasets gives them."""
 
     records: Any
@@ -34,9 +47,8 @@ class Pairs(Dataset[Any]):
     def __len__(self) -> int:
         return len(self.records)
 
-    def __getitem__(self, row: int) -> tuple[Any, Any]:
-        record = self.records[row]
-        return record[self.columns[0]], record[self.columns[1]]
+    def __getitem__(self, row: int) -> Any:
+        return itemgetter(*self.columns)(self.records[row])
 
 
 @dataclass(frozen=True)
@@ -44,11 +56,31 @@ class Node:
     load: Load | None
     architectures: Sequence[str]
     columns: tuple[str, str] | None = None
+    collate: Collate | None = None
+    allow: Collection[str] = ()
+    log: str | Path | None = None
 
-    def agent(self, context: Context, dataset: Dataset[Any], ids: Sequence[str | int]) -> SiteAgent:
+    def agent(
+        self, context: Context, dataset: Dataset[Any], ids: Names, subjects: Names | None = None
+    ) -> SiteAgent:
+        from fedforget.agent import SiteAgent
+
         url, token = enrolment.url_and_token(context)
-        pairs = Pairs(dataset, self.columns) if self.columns else dataset
-        agent = SiteAgent(pairs, ids, url=url, token=token, architectures=self.architectures)
+        allow = enrolment.setting(context, "allow")
+        records: Any = (
+            Pairs(dataset, self.columns) if self.columns and not self.collate else dataset
+        )
+        agent = SiteAgent(
+            records,
+            ids,
+            subjects=subjects,
+            collate=self._batch_of if self.collate else None,
+            allow=self.allow if allow is None else allow.replace(",", " ").split(),
+            log=enrolment.setting(context, "log") or self.log,
+            url=url,
+            token=token,
+            architectures=self.architectures,
+        )
         name = enrolment.configured_name(context) or enrolment.simulated_name(context)
         if name and name != agent.client:
             raise FedforgetError(
@@ -57,18 +89,27 @@ class Node:
             )
         return agent
 
+    def _batch_of(self, records: list[Any]) -> Any:
+        assert self.collate
+        batch = self.collate(records)
+        return itemgetter(*self.columns)(batch) if self.columns else batch
+
     def retained(self, context: Context) -> Subset[Any]:
         """The data set, less all that has to be forgotten. Train on this.
 
         It is never empty: with nothing left, the handler ends here and the node sits the round out.
         While the service is down, it is the records that were allowed when it last answered.
         """
+        from torch.utils.data import Subset
+
+        from fedforget.client.tensors import record_ids
+
         if self.load is None:
             raise FedforgetError("Give `join` a function that loads this node's data.")
-        dataset, ids = self.load(context)
-        names = record_ids(ids)
+        loaded = self.load(context)
+        names = record_ids(loaded[1])
         try:
-            rows = self.agent(context, dataset, ids).retained_indices()
+            rows = self.agent(context, *loaded).retained_indices()
             context.state[RECORD] = ConfigRecord({"allowed": [names[row] for row in rows]})
         except UnreachableError:
             if RECORD not in context.state:
@@ -77,7 +118,7 @@ class Node:
             rows = [row for row, name in enumerate(names) if name in allowed]
         if not rows:
             raise NothingRetainedError(SITTING_OUT)
-        return Subset(dataset, rows)
+        return Subset(loaded[0], rows)
 
     def _identify(self, context: Context, *, is_simulated: bool) -> ConfigRecord:
         # A deployed node must not fall back on its partition: a forgotten client that was started
@@ -105,26 +146,37 @@ def join(
     *,
     architectures: Sequence[str] = (),
     columns: tuple[str, str] | None = None,
+    collate: Collate | None = None,
+    allow: Collection[str] = (),
+    log: str | Path | None = None,
 ) -> Node:
-    """Call this before the app's handlers are defined.
+    """Call this before the app's handlers are defined. An app with a `client_fn` can join too.
 
-    `load` gives the node's data set and its record ids. If its records are dictionaries, `columns`
-    are the keys of the input and the label.
+    `load` gives the node's data set, its record ids and, optionally, each record's subject. If its
+    records are dictionaries, `columns` are the keys of the input and the label. `collate`, `allow`
+    and `log` are those of `SiteAgent`.
 
     Node ids change between runs, so the node's name is `fedforget-client` in its --node-config.
     In a simulation it is its `partition-id`.
     """
-    node = Node(load, architectures, columns)
+    node = Node(load, architectures, columns, collate, allow, log)
     queries = {IDENTIFY: node._identify, SERVE: node._serve}
 
     def answer(message: Message, context: Context) -> Message:
         asked = message.content.config_records.get(RECORD, ConfigRecord())
         is_simulated = bool(asked.get("is_simulated"))
         record = queries[message.metadata.message_type](context, is_simulated=is_simulated)
+        record["privacy"] = [*map(str, privacy.signs_in(privacy.mods_of(app)))]
         return Message(RecordDict({RECORD: record}), reply_to=message)
+
+    def answer_first(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+        return (answer if message.metadata.message_type in queries else call_next)(message, context)
 
     # Flower wraps each handler in the app's mods as it is registered, and has no public way to
     # leave them out. Its own DP mods refuse any message that holds no weights.
+    if app._call:  # an app with a client_fn has this one handler for every message
+        app._call = make_ffn(app._call, [answer_first, _sit_out_if_nothing_is_retained])
+        return node
     mods, app._mods = app._mods, []
     for query in queries:
         app.query(query.removeprefix("query."))(answer)
@@ -133,7 +185,7 @@ def join(
 
 
 def _sit_out_if_nothing_is_retained(
-    message: Message, context: Context, call_next: Callable[[Message, Context], Message]
+    message: Message, context: Context, call_next: ClientAppCallable
 ) -> Message:
     """A reply, unlike an exception, leaves no traceback and keeps the node's state."""
     try:

@@ -1,9 +1,10 @@
 """Which client each of Flower's nodes is, and a grid without the forgotten ones."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, cast
 
 from flwr.app import Message
 from flwr.common.constant import ErrorCode
@@ -33,8 +34,11 @@ class Roster:
 
     def __init__(self, grid: Grid, excluded: Callable[[], Collection[str]]) -> None:
         self._grid, self._excluded = grid, excluded
-        self.names: dict[int, str] = {}  # in the order that they were learned
+        self._names: dict[int, str] = {}  # in the order that they were learned
+        self._last_names: dict[int, str] = {}  # also of nodes that have gone since they replied
         self._sites: set[int] = set()
+        self.privacy_signs: set[str] = set()  # of the nodes' mods
+        self._lock = threading.Lock()  # Flower's legacy workflow lists the nodes from a thread
         self._name_queries = Queries(grid, IDENTIFY)
         self._next_query_at: dict[int, float] = {}
 
@@ -49,7 +53,10 @@ class Roster:
         return [node for node in self._grid.get_nodes() if node.node_id in allowed]
 
     def is_allowed(self, node: int) -> bool:
-        return node in self.names and self.names[node] not in self._excluded()
+        return node in self._last_names and self.name_of(node) not in self._excluded()
+
+    def name_of(self, node: int) -> str:
+        return self._last_names[node]
 
     def serve_open_jobs(self) -> None:
         """Have the nodes that are sites do their part: the leaving ones too, and any that join."""
@@ -68,10 +75,11 @@ class Roster:
 
     def _current_nodes(self) -> list[int]:
         """One for each client: Flower lists a restarted node's old id for up to a minute."""
-        online = set(self._grid.get_node_ids())
-        self.names = {node: name for node, name in self.names.items() if node in online}
-        self._ask_for_names(online - self.names.keys())
-        latest = {name: node for node, name in self.names.items() if node in online}
+        with self._lock:
+            online = set(self._grid.get_node_ids())
+            self._names = {node: name for node, name in self._names.items() if node in online}
+            self._ask_for_names(online - self._names.keys())
+            latest = {name: node for node, name in self._names.items() if node in online}
         return list(latest.values())
 
     def _ask_for_names(self, nameless: set[int]) -> None:
@@ -98,14 +106,15 @@ class Roster:
             logger.warning("Node %d is left out. %s %s", node, reason, "" if is_gone else ADVICE)
             return
         name = str(answer["client"])
-        if name in self.names.values():
+        if name in self._names.values():
             logger.warning(
                 'Node %d takes over as client "%s". Unless that client has restarted, two nodes '
                 "have the same fedforget-client, and only this one trains.",
                 node,
                 name,
             )
-        self.names[node] = name
+        self._names[node] = self._last_names[node] = name
+        self.privacy_signs.update(cast("list[str]", answer.get("privacy", [])))
         del self._next_query_at[node]
         if answer.get("is_site"):
             self._sites.add(node)

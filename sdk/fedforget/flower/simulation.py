@@ -7,10 +7,12 @@ the others, so one node serves every partition.
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from flwr.app import Context, RecordDict
 
-from fedforget.agent import SiteAgent
+if TYPE_CHECKING:
+    from fedforget.agent import SiteAgent
 
 PAUSE_WHEN_IDLE = 0.05
 
@@ -22,7 +24,7 @@ def every_partition(context: Context) -> list[Context]:
     ]
 
 
-def serve_in_turn(agents: Sequence[SiteAgent], has_open_job: Callable[[], bool]) -> None:
+def serve_in_turn(agents: Sequence["SiteAgent"], has_open_job: Callable[[], bool]) -> None:
     """One order at a time, since threads would share torch's random generator."""
     while True:
         worked = [agent.work_once() for agent in agents]

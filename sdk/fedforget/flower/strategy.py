@@ -1,25 +1,24 @@
 """The server's side: any strategy, with its rounds recorded and its erasures taken up."""
 
-import time
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
-import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from fedforget.client.model import Model
 from fedforget.errors import FedforgetError
-from fedforget.flower.messages import SITTING_OUT
-from fedforget.flower.roster import Roster
-from fedforget.ml.models.weights import Weights
-from fedforget.recorder import POLL, Recorder
+from fedforget.flower.layout import Layout
+from fedforget.flower.messages import is_sitting_out
+from fedforget.flower.privacy import layers_of
+from fedforget.flower.recording import DEFAULT_SPOOL, Recording, Update
 
 
 class Recorded(Strategy):
-    """Training starts from the model's head, whatever `initial_arrays` are given.
+    """Training starts from the model's head. `initial_arrays` only say which keys the app uses.
 
     It takes a function that makes the strategy, and makes a new one after each erasure: FedAvgM and
     FedAdam keep a model and moments of their own, which would undo it.
@@ -32,30 +31,47 @@ class Recorded(Strategy):
         make_strategy: Callable[[], Strategy],
         model: Model,
         *,
-        spool: str | Path = "~/.fedforget/spool",
+        spool: str | Path = DEFAULT_SPOOL,
         weighted_by_key: str | None = None,
     ) -> None:
-        self._make_strategy = make_strategy
-        self._model, self._spool = model, Path(spool).expanduser()
+        self._make_strategy, self._model, self._spool = make_strategy, model, spool
         self._inner = make_strategy()
         self._weighted_by_key = weighted_by_key or _weighting_key_of(self._inner)
-        self._adopted: ArrayRecord | None = None
+        self._arrays = ArrayRecord()  # what the next round starts from
 
     def start(
-        self, grid: Grid, initial_arrays: ArrayRecord | None = None, *arguments: Any, **options: Any
+        self,
+        grid: Grid,
+        initial_arrays: ArrayRecord | None = None,
+        num_rounds: int = 3,
+        timeout: float = 3600,
+        train_config: ConfigRecord | None = None,
+        evaluate_config: ConfigRecord | None = None,
+        evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
     ) -> Result:
-        self._recorder = Recorder(self._model, self._spool)
-        self._roster = Roster(grid, lambda: self._recorder.status.excluded_clients)
-        self._run = f"flower-{grid.run.run_id}"  # round numbers start again with each run
-        try:
-            head = cast(ArrayRecord, self._arrays_to_adopt())  # a new recorder always gives it
-            result = super().start(grid, head, *arguments, **options)
-            self._recorder.flush()
-            if weights := self._recorder.weights_to_adopt():  # an erasure during the last round
-                result.arrays = _as_arrays(weights)
-        finally:
-            self._recorder.close()
+        config = ConfigRecord() if train_config is None else train_config
+
+        def retrain(number: int) -> None:
+            messages = self._inner.configure_train(
+                number, self._arrays, config, self._recording.grid
+            )
+            self.aggregate_train(number, grid.send_and_receive(messages, timeout=timeout))
+
+        layout = Layout(self._model.info.spec, list(initial_arrays or ()))
+        self._recording: Recording = Recording(
+            grid, self._model, self._spool, layout, adopt=self._adopt, train=retrain
+        )
+        with closing(self._recording.recorder):
+            self._recording.catch_up()
+            result = super().start(
+                grid, self._arrays, num_rounds, timeout, config, evaluate_config, evaluate_fn
+            )
+            self._recording.finish()
+        result.arrays = self._arrays
         return result
+
+    def _adopt(self, arrays: ArrayRecord) -> None:
+        self._inner, self._arrays = self._make_strategy(), arrays
 
     def summary(self) -> None:
         self._inner.summary()
@@ -63,26 +79,8 @@ class Recorded(Strategy):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        self._adopted = self._arrays_to_adopt()
-        return self._inner.configure_train(
-            server_round, self._adopted or arrays, config, cast(Grid, self._roster)
-        )
-
-    def _arrays_to_adopt(self) -> ArrayRecord | None:
-        self._let_erasures_finish()
-        if weights := self._recorder.weights_to_adopt():
-            self._inner = self._make_strategy()
-            return _as_arrays(weights)
-        return None
-
-    def _let_erasures_finish(self) -> None:
-        while True:
-            if self._recorder.status.has_open_job:
-                self._roster.serve_open_jobs()
-                self._recorder.refresh()
-            if not self._recorder.status.training_held:
-                return
-            time.sleep(POLL)
+        self._recording.catch_up()
+        return self._inner.configure_train(server_round, self._arrays, config, self._recording.grid)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
@@ -90,34 +88,33 @@ class Recorded(Strategy):
         allowed = list(filter(self._takes_part, replies))
         updates = dict(self._update_in(reply) for reply in allowed if not reply.has_error())
         arrays, metrics = self._inner.aggregate_train(server_round, allowed)
-        if arrays is None:
-            return self._adopted, metrics  # or Flower would go back to the weights before it
-        self._recorder.record(self._run, server_round, updates, arrays)
-        return arrays, metrics
+        if arrays is not None:
+            self._recording.record(server_round, updates, arrays, layers_of(self._inner))
+            self._arrays = arrays
+        return self._arrays, metrics  # given None, Flower would evaluate weights that were replaced
 
     def _takes_part(self, reply: Message) -> bool:
         if reply.has_error():  # Flower's DP strategies give up a round with any error in it
-            return SITTING_OUT not in (reply.error.reason or "")
-        return self._roster.is_allowed(reply.metadata.src_node_id)  # it may have just been excluded
+            return not is_sitting_out(reply.error)
+        # It may have just been excluded.
+        return self._recording.roster.is_allowed(reply.metadata.src_node_id)
 
-    def _update_in(self, reply: Message) -> tuple[str, tuple[Any, float]]:
-        name, key = self._roster.names[reply.metadata.src_node_id], self._weighted_by_key
+    def _update_in(self, reply: Message) -> tuple[str, Update]:
+        node, key = reply.metadata.src_node_id, self._weighted_by_key
         arrays = list(reply.content.array_records.values())
         counts = [record[key] for record in reply.content.metric_records.values() if key in record]
         if len(arrays) != 1 or len(counts) != 1:
             raise FedforgetError(
-                f'The reply of client "{name}" must hold one ArrayRecord, and one MetricRecord '
-                f'with "{key}". For another metric, give `weighted_by_key`.'
+                f'The reply of client "{self._recording.roster.name_of(node)}" must hold one '
+                f'ArrayRecord, and one MetricRecord with "{key}". For another metric, give '
+                "`weighted_by_key`."
             )
-        # Copied, since a strategy may change a reply as it aggregates.
-        return name, (dict(arrays[0]), cast(float, counts[0]))
+        return self._recording.update_of(node, arrays[0], cast(float, counts[0]))
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        return self._inner.configure_evaluate(
-            server_round, arrays, config, cast(Grid, self._roster)
-        )
+        return self._inner.configure_evaluate(server_round, arrays, config, self._recording.grid)
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
@@ -125,15 +122,6 @@ class Recorded(Strategy):
         return self._inner.aggregate_evaluate(server_round, list(filter(self._takes_part, replies)))
 
 
-def _weighting_key_of(strategy: Any) -> str:
-    """Flower's DP strategies keep the one that they wrap as `strategy`."""
-    while not hasattr(strategy, "weighted_by_key") and hasattr(strategy, "strategy"):
-        strategy = strategy.strategy
-    return str(getattr(strategy, "weighted_by_key", "num-examples"))
-
-
-def _as_arrays(weights: Weights) -> ArrayRecord:
-    """Flower's arrays are NumPy's, which has no bfloat16. Float32 holds each value exactly."""
-    return ArrayRecord(
-        {name: w.float() if w.dtype == torch.bfloat16 else w for name, w in weights.items()}
-    )
+def _weighting_key_of(strategy: Strategy) -> str:
+    keys = (getattr(layer, "weighted_by_key", None) for layer in layers_of(strategy))
+    return next(filter(None, keys), "num-examples")
