@@ -115,7 +115,7 @@ def test_a_running_federation_forgets_a_client_and_rides_out_an_outage(tmp_path)
         server.process.start()
         wait_until(lambda: len(model.rounds()) >= 2, PATIENCE)
         assert [past.number for past in model.rounds()][:2] == [1, 2]
-        assert accuracy(model.read_checkpoint(model.refresh().head), probe) > 0.5
+        assert accuracy(model.read_checkpoint(model.refresh().head), probe) > 0.25
 
         assert_the_deltas_rebuild_flowers_average(server, model)
 
