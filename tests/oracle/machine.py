@@ -15,11 +15,11 @@ import torch
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from fedforget import ServiceError
+from fedforget import FedforgetError, ServiceError
 from fedforget.evidence import statements
 from fedforget.evidence.digests import commitment
 from tests.oracle import tracer
-from tests.oracle.tracer import CLASSES, CLIENTS, EVERY_RECORD, RECORDS, UNSEEN
+from tests.oracle.tracer import CLASSES, CLIENTS, EVERY_RECORD, PER_CLIENT, RECORDS, UNSEEN
 
 OVERRIDE = "agreed by the board"
 QUICK = {
@@ -28,6 +28,7 @@ QUICK = {
     "conda": {"alpha": 0.5},
     "fedcare": {"steps": 2, "recovery_rounds": 1},
     "external": {},
+    "pipeline": {"rounds": 1},
 }
 
 picks, clients = st.integers(0, 11), st.sampled_from(CLIENTS)
@@ -35,6 +36,7 @@ usually, rarely = st.sampled_from([True, True, False]), st.sampled_from([False, 
 scopes = st.one_of(
     st.tuples(st.just("client"), clients),
     st.tuples(st.just("records"), clients, st.sets(st.integers(0, 3), min_size=1, max_size=2)),
+    st.tuples(st.just("person"), st.sampled_from([0, 1, PER_CLIENT + 2])),
     st.tuples(st.just("class"), st.integers(0, 1)),
 )
 how_far = st.sampled_from(["computed", "promoted", "purged", "filed"])
@@ -93,6 +95,7 @@ class Erasures(RuleBasedStateMachine):
             input_shape=(2,),
             input_dtype="int64",
             training={"lr": 0.5},
+            privacy={},
             clean_start=clean_start,
         )
         for client in CLIENTS:
@@ -160,7 +163,10 @@ class Erasures(RuleBasedStateMachine):
         if not records:
             return
         try:
-            self.model.upload_dataset(client, *tracer.data_of(records), ids if with_ids else None)
+            people = map(tracer.person_of, records)
+            self.model.upload_dataset(
+                client, *tracer.data_of(records), ids if with_ids else None, people
+            )
         except ServiceError as error:
             if error.code != "forgotten-records":
                 raise
@@ -179,6 +185,14 @@ class Erasures(RuleBasedStateMachine):
         words = [f"the-reason-of-case-{len(self.cases):03}"]
         if kind == "client":
             asked, records = {"clients": [target]}, set(RECORDS[target])
+        elif kind == "person":
+            asked = {"subjects": [tracer.person_of(target)]}
+            left = self.named(lambda case: case.leaver and case.request.info.promoted_at)
+            records = {
+                r
+                for r in self.hosted_records() - left
+                if [tracer.person_of(r)] == asked["subjects"]
+            }
         elif kind == "class":
             asked = {"classes": [target]}
             records = {r for r in EVERY_RECORD if r % CLASSES == target}
@@ -225,7 +239,22 @@ class Erasures(RuleBasedStateMachine):
     @rule()
     def work(self):
         self.server.run_next_job(self.model)
+        if waiting := self.model.fetch_info().open_run:
+            self.retrain_in_the_pipeline(self.service.request(waiting).start_run())
+            self.server.run_next_job(self.model)
         self.every_report_is_true()
+
+    def retrain_in_the_pipeline(self, run):
+        used = {name: sorted(own.keys() - self.named()) for name, own in self.hosted.items()}
+        updates = {
+            n: (tracer.trained_on(run.weights, own), len(own)) for n, own in used.items() if own
+        }
+        try:  # each round only adds noise of its own, so it may look like anything
+            run.record_round(1, updates, trust_base=True)
+        except FedforgetError:
+            self.service.request(run.info.request_id).cancel()
+        else:
+            run.finish()
 
     @rule(pick=picks, action=st.sampled_from(["cancel", "retry"]), at_once=usually)
     def cancel_or_retry(self, pick, action, at_once):

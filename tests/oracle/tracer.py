@@ -52,3 +52,8 @@ def tensors_in(content):
         return load(content)
     except SafetensorError:
         return {}
+
+
+def person_of(record):
+    """Each has a record at two clients."""
+    return f"person-{record % (2 * PER_CLIENT)}"

@@ -130,7 +130,8 @@ class Process:
 class Server(contextlib.AbstractContextManager):
     """`fedforget serve`, with a client of it and a way into its database and store."""
 
-    def __init__(self, folder, threads=None, **settings):
+    def __init__(self, folder, threads=None, allowed=FACTORIES, **settings):
+        self.allowed = allowed
         folder.mkdir(exist_ok=True)
         self.folder, self.workers, self.threads = folder, [], threads
         self.settings = {"home": folder / "home", "admin_token": TOKEN, **settings}
@@ -141,7 +142,7 @@ class Server(contextlib.AbstractContextManager):
         self.backend = Backend(Settings(**self.settings))
 
     def _start(self, arguments, name, ready):
-        log, allowed = self.folder / f"{name}.log", ",".join(FACTORIES)
+        log, allowed = self.folder / f"{name}.log", ",".join(self.allowed)
         settings = {"architectures": allowed, "threads": self.threads, **self.settings}
         return Process.fedforget(arguments, log, ready, **settings)
 

@@ -63,9 +63,9 @@ class Replays:
         for client in clients:
             chosen = (self.job.recorded_update(client, latest=late) for late in {False, in_full})
             updates = {update.round.position: update for update in chosen if update}
-            told = [self._replay(client, update, in_full) for update in updates.values()]
-            if told := list(filter(None, told)):
-                found[client] = min(filter(None, told), key=_likelihood)
+            told = (self._replay(client, update, in_full) for update in updates.values())
+            if answers := [each for each in told if each]:
+                found[client] = worst_of(answers)
         if found:
             self.job.note_replays(
                 {
@@ -98,6 +98,10 @@ class Replays:
 
 def _likelihood(replayed: Replayed) -> int:
     return (*LIKELIEST_FIRST, "matches").index(replayed.finding)
+
+
+def worst_of(answers: Collection[Replayed]) -> Replayed:
+    return min(answers, key=_likelihood)
 
 
 def on_other_files(found: Mapping[str, Replayed]) -> list[str]:

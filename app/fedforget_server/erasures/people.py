@@ -26,11 +26,9 @@ def exclusions_for(backend: Backend, model: Model, words: dict[str, Any]) -> lis
     numbers = {subject_mark(model.id_key, number): number for number in words["subjects"]}
     with backend.read() as db:
         hosted, remote = datasets.by_name(db, model.name, "client"), remote_clients(db, model.name)
-        in_force, gone = (
-            exclusions.in_force(db, model.name),
-            exclusions.excluded_clients(db, model.name),
-        )
-        known = clients.of_model(db, model.name)
+        in_force, known = exclusions.in_force(db, model.name), clients.of_model(db, model.name)
+    # A client that has left is not told who asked. One that is only leaving may yet stay.
+    gone = exclusions.combined(row for row in in_force if row.promoted_checkpoint_id).clients
     holders = [n for n, client in known.items() if client.rounds or n in hosted or n in remote]
     asked = [words["client"]] if "client" in words else [n for n in holders if n not in gone]
     rows = [

@@ -193,7 +193,7 @@ ReplayFinding = Literal["matches", "rate", "frozen", "noise", "class-weights", "
 @dataclass(frozen=True)
 class Replayed(Strict):
     finding: ReplayFinding
-    distance: float  # of the update from the replays' mean, in multiples of their own spread
+    distance: float  # of the update from the replays, against their spread. Under 1 is a match
     length: float  # of the update along that mean, as a multiple of the mean's
     idle: list[str] = field(default_factory=list)  # tensors that only the replays move
 

@@ -17,6 +17,8 @@ RECORDS_CHECKED_AT_SITES = 1500
 CLEAR_GAIN = 0.01
 FIRST_GAIN = 0.03  # short rounds gain a little on FedAvg even where nothing held it back
 RELATIVE_HEADROOM = 0.1
+# Their measures are met long before the predicted risks are right. A tenth more loss is a point.
+SCORED_ON_LOSS_TOO, LOSS_WORTH = {"binary", "multilabel", "segmentation"}, 0.1
 WORST = -1e6
 
 
@@ -60,9 +62,16 @@ def meter_for(job: JobContext) -> QualityMeter:
         counts = job.holdout.labels.bincount(minlength=len(importance)).float()
         importance *= 1 + counts[counts > 0].mean() / counts.clamp(min=1)
     if meter := holdout_meter(job, importance):
-        [original] = job.measure_original(lambda weights: [meter.quality(weights)])
+        original, original_loss = job.measure_original(meter.quality_and_loss)
+
+        def on_the_holdout(weights: Weights) -> float:
+            quality, loss = meter.quality_and_loss(weights)
+            if job.network.spec.task not in SCORED_ON_LOSS_TOO:
+                return quality
+            return min(quality, original + LOSS_WORTH * (1 - loss / max(original_loss, 1e-12)))
+
         if math.isfinite(original):
-            return QualityMeter(task, "hold-out", len(meter.records), original, meter.quality)
+            return QualityMeter(task, "hold-out", len(meter.records), original, on_the_holdout)
 
     def at_sites(weights: Weights, fit_personal: bool = False) -> float:
         models, most = {"model": weights}, RECORDS_CHECKED_AT_SITES

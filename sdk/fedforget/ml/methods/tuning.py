@@ -34,11 +34,12 @@ class HoldoutMeter:
         """The quality lost against the original."""
         return self._job.network.task.drop(self._before, self._score(weights))
 
-    def quality(self, weights: Weights) -> float:
-        observed, importance = self._score(weights).observed, self._importance
+    def quality_and_loss(self, weights: Weights) -> tuple[float, float]:
+        task, scored, importance = self._job.network.task, self._score(weights), self._importance
         if importance is None:
-            return self._job.network.task.quality(*observed)
-        return float(importance @ statistics.is_right(*observed).float() / importance.sum())
+            return task.quality(*scored.observed), task.mean_loss(scored)
+        right = statistics.is_right(*scored.observed).float()
+        return float(importance @ right / importance.sum()), task.mean_loss(scored)
 
 
 def is_slight(drop: Estimate | None) -> bool:

@@ -74,6 +74,9 @@ class Task(ABC):
         """What the membership tests compare."""
         return -self.losses(outputs, labels)
 
+    def mean_loss(self, scored: Scored) -> float:
+        return -float(scored.margins.mean())
+
     def membership_table(self, scored: Scored) -> Tensor:
         return scored.margins[:, None]
 
@@ -153,6 +156,9 @@ class PositiveLossTask(Task, ABC):
 
     def margins(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return -(self.losses(outputs, labels) + 1e-6).log()
+
+    def mean_loss(self, scored: Scored) -> float:
+        return float(scored.margins.neg().exp().mean())
 
 
 def first_input(inputs: Batch) -> Tensor:

@@ -38,6 +38,9 @@ class Multiclass(Task):
     def margins(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return statistics.margins(outputs, labels)
 
+    def mean_loss(self, scored: Scored) -> float:
+        return float(self.training_loss(*scored.observed))
+
     def membership_table(self, scored: Scored) -> Tensor:
         return scored.logits
 

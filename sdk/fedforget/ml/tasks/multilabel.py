@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from fedforget.errors import FedforgetError
 from fedforget.ml.measures import statistics
-from fedforget.ml.tasks.base import PositiveLossTask
+from fedforget.ml.tasks.base import PositiveLossTask, Scored
 from fedforget.protocol.findings import Measure
 from fedforget.protocol.orders import FEWEST_SCORED
 
@@ -34,6 +34,10 @@ class Multilabel(PositiveLossTask):
         return nn.functional.binary_cross_entropy_with_logits(
             outputs, targets, pos_weight=self._class_weights(outputs)
         )
+
+    def mean_loss(self, scored: Scored) -> float:
+        logits, labels = scored.observed
+        return float(self.training_loss(logits, labels.float()))
 
     def observe(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
         return outputs, labels > 0.5

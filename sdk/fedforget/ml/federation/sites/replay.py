@@ -17,36 +17,65 @@ from fedforget.ml.models.network import Network
 from fedforget.ml.models.records import Records, seeded
 from fedforget.ml.models.training import train_locally
 from fedforget.ml.models.weights import Weights, flatten, with_vector
-from fedforget.protocol.orders import Replay, Replayed
+from fedforget.protocol.orders import Replay, Replayed, ReplayFinding
 from fedforget.protocol.spec import Training
 
 FIRST_REPLAYS, MOST_REPLAYS = 3, 8
-CLEARLY_WITHIN, WITHIN = 1.5, 2.2  # distances, after the first replays and after all
+# How far an honest update lies from the replays at most, in multiples of their own spread: in its
+# weights, in the share of predictions that each class gets, and in how much higher its loss is.
+WEIGHTS_WITHIN, SHARES_WITHIN, LOSS_WITHIN = 1.9, 2.6, 4
+CLEARLY = 0.7  # of those, after the first replays
 ROUNDING = 0.04  # of the mean's length: all that is left to differ where nothing is random
+RECORDS_SCORED = 1000
 # A gradient's matrix has a few strong directions, and noise has all alike.
 NOISE_RATIO, WHITENESS, LEAST_SIDE, MOST_SIDE = 3, 0.25, 8, 256
 SIGNAL = 4  # standard errors
+OTHER_RATE = 1.3
 WEIGHT_FITS, LEAST_WEIGHTING, EXPLAINED = 4, 1.5, 0.55
-RECORDS_FOR_WEIGHTS = 1000
+
+
+@dataclass(frozen=True)
+class Reached:
+    """Where a round has led."""
+
+    change: Tensor
+    loss: Tensor  # on the site's own records
+    shares: Tensor  # each class's mean probability
+    logits: Tensor  # and its mean logit
 
 
 @dataclass(frozen=True)
 class Comparison:
-    mean: Tensor
-    one: Tensor  # of the replays
-    distance: float
+    mean: Reached
+    one: Reached  # of the replays
+    distance: float  # an honest update's is under 1
     length: float
     gap: float  # between the update and the mean scaled to fit it, as a share of the update
 
 
-def _compare(update: Tensor, replays: list[Tensor]) -> Comparison:
-    count, mean = len(replays), sum(replays[1:], replays[0]) / len(replays)
-    variance = sum(float((each - mean).square().sum()) for each in replays) / max(count - 1, 1)
-    size = max(float(mean.square().sum()), 1e-30)
-    spread = math.sqrt(variance * (1 + 1 / count) + ROUNDING**2 * size)
-    length = float(update @ mean) / size
-    gap = float((update - length * mean).norm()) / max(float(update.norm()), 1e-30)
-    return Comparison(mean, replays[0], float((update - mean).norm()) / spread, length, gap)
+def _spreads_away(value: Tensor, others: list[Tensor], least_spread: float) -> float:
+    count, mean = len(others), sum(others[1:], others[0]) / len(others)
+    variance = sum(float((each - mean).square().sum()) for each in others) / (count - 1)
+    spread = math.sqrt(variance * (1 + 1 / count) + least_spread**2 + 1e-30)
+    return float((value - mean).norm()) / spread
+
+
+def _compare(update: Reached, replays: list[Reached], before: Reached) -> Comparison:
+    changes, losses, shares, logits = (
+        list(c) for c in zip(*(vars(r).values() for r in replays), strict=True)
+    )
+    mean = Reached(
+        *(sum(each[1:], each[0]) / len(each) for each in (changes, losses, shares, logits))
+    )
+    size, gain = max(float(mean.change.norm()), 1e-15), float((before.loss - mean.loss).abs())
+    distances = [
+        _spreads_away(update.change, changes, ROUNDING * size) / WEIGHTS_WITHIN,
+        _spreads_away(update.shares, shares, 0.003) / SHARES_WITHIN,
+        _spreads_away(update.loss.maximum(mean.loss), losses, ROUNDING * gain) / LOSS_WITHIN,
+    ]
+    length = float(update.change @ mean.change) / size**2
+    gap = (update.change - length * mean.change).norm() / update.change.norm().clamp(min=1e-30)
+    return Comparison(mean, replays[0], min(max(distances), 1e6), length, float(gap))
 
 
 class Replayer:
@@ -54,50 +83,73 @@ class Replayer:
         self.network, self.records = network, records
         self.seed, self.diagnose = order.seed, order.diagnose
         self.base, self.names = inputs["model"], network.parameter_names
-        self.start, self.update = (
-            flatten(self.base, self.names),
-            flatten(inputs["update"], self.names),
-        )
         self.training = replace(network.spec.training, lr=order.lr or network.spec.training.lr)
+        self._scored = records.sample(RECORDS_SCORED, seeded(0))
+        update = inputs["update"]
+        recorded = {
+            spec.name: self.base[spec.name] + update[spec.name].to(self.base[spec.name])
+            for spec in network.exchanged
+            if not spec.tied_to
+        }
+        self.before = self._reached(self.base)
+        self.update = replace(self._reached(recorded), change=flatten(update, self.names))
 
     def run(self) -> Replayed:
         replays = self._replays(self.training, range(FIRST_REPLAYS))
-        seen = _compare(self.update, replays)
+        seen = _compare(self.update, replays, self.before)
         if idle := self._idle(seen):
             return Replayed("frozen", seen.distance, seen.length, idle)
         if self._is_noisy(seen):
             return Replayed("noise", seen.distance, seen.length)
-        if seen.distance > CLEARLY_WITHIN:
+        if seen.distance > CLEARLY:
             replays += self._replays(self.training, range(FIRST_REPLAYS, MOST_REPLAYS))
-            seen = _compare(self.update, replays)
-        if seen.distance <= WITHIN or self._matches(self.training, drop_last=True):
-            return Replayed("matches", seen.distance, seen.length)
-        if not self.diagnose:
-            return Replayed("differs", seen.distance, seen.length)
-        if self._class_weights_explain(seen):
-            return Replayed("class-weights", seen.distance, seen.length)
-        if seen.length > 0 and self._matches(
-            replace(self.training, lr=self.training.lr * seen.length)
-        ):
-            return Replayed("rate", seen.distance, seen.length)
-        return Replayed("differs", seen.distance, seen.length)
+            seen = _compare(self.update, replays, self.before)
+        return Replayed(self._finding(seen), seen.distance, seen.length)
 
-    def _matches(self, training: Training, *, drop_last: bool = False) -> bool:
-        replays = self._replays(training, range(FIRST_REPLAYS + 1), drop_last=drop_last)
-        return _compare(self.update, replays).distance <= WITHIN
+    def _finding(self, seen: Comparison) -> ReplayFinding:
+        training = self.training
+        if seen.distance <= 1 or self._tried(training, MOST_REPLAYS, drop_last=True).distance <= 1:
+            return "matches"
+        if not self.diagnose:
+            return "differs"
+        if self._class_weights_explain(seen):
+            return "class-weights"
+        rescaled = replace(training, lr=training.lr * seen.length)
+        is_another_rate = seen.length > 0 and abs(math.log(seen.length)) > math.log(OTHER_RATE)
+        return (
+            "rate"
+            if is_another_rate and self._tried(rescaled, MOST_REPLAYS).distance <= 1
+            else "differs"
+        )
+
+    def _tried(self, training: Training, count: int, *, drop_last: bool = False) -> Comparison:
+        return _compare(self.update, self._replays(training, range(count), drop_last), self.before)
+
+    def _reached(self, weights: Weights) -> Reached:
+        network = self.network
+        scored = network.score(weights, self._scored)
+        logits = scored.logits if network.spec.has_classes else torch.zeros(1, 1)
+        change = flatten(weights, self.names) - flatten(self.base, self.names)
+        parts = (
+            change,
+            torch.tensor(network.task.mean_loss(scored)),
+            logits.softmax(1).mean(0),
+            logits.mean(0),
+        )
+        return Reached(*(part.nan_to_num(0, 0, 0) for part in parts))
 
     def _replays(
-        self, training: Training, numbers: range, *, drop_last: bool = False
-    ) -> list[Tensor]:
+        self, training: Training, numbers: range, drop_last: bool = False
+    ) -> list[Reached]:
         network, replays = self.network, []
-        registered, network.task.training = network.task.training, training
-        try:
-            for seed in (derive_seed(self.seed, number) for number in numbers):
+        for seed in (derive_seed(self.seed, number) for number in numbers):
+            network.task.training = training
+            try:
                 batches = self._batches(seed, drop_last)
                 trained = train_locally(network, self.base, self.records, training, seed, batches)
-                replays.append((flatten(trained, self.names) - self.start).nan_to_num(0))
-        finally:
-            network.task.training = registered
+            finally:
+                network.task.training = network.spec.training
+            replays.append(self._reached(trained))
         return replays
 
     def _batches(self, seed: int, drop_last: bool) -> Iterator[Records]:
@@ -114,7 +166,7 @@ class Replayer:
         return {name: tensors[name] for name in self.names}
 
     def _idle(self, seen: Comparison) -> list[str]:
-        update, mean = self._tensors(self.update), self._tensors(seen.mean)
+        update, mean = self._tensors(self.update.change), self._tensors(seen.mean.change)
         # A change too small for the registered type is lost in the recording.
         kinds = {spec.name: getattr(torch, spec.dtype) for spec in self.network.exchanged}
         return [
@@ -126,10 +178,12 @@ class Replayer:
 
     def _is_noisy(self, seen: Comparison) -> bool:
         """By the weaker directions of the squarest matrix, which training leaves nearly still."""
-        cosine = float(torch.cosine_similarity(self.update, seen.mean, 0))
-        if cosine * math.sqrt(len(self.update)) < SIGNAL:  # noise alone is no training with noise
+        cosine = float(torch.cosine_similarity(self.update.change, seen.mean.change, 0))
+        if (
+            cosine * math.sqrt(len(self.update.change)) < SIGNAL
+        ):  # noise alone is no training with noise
             return False
-        update, replay = self._tensors(self.update), self._tensors(seen.one)
+        update, replay = self._tensors(self.update.change), self._tensors(seen.one.change)
         sides = {n: min(len(t), t[0].numel()) for n, t in update.items() if t.ndim > 1}
         name = max(sides, key=sides.__getitem__, default=None)
         if name is None or sides[name] < LEAST_SIDE:
@@ -150,27 +204,16 @@ class Replayer:
         network = self.network
         if not network.spec.has_classes:
             return False
-        sample = self.records.sample(RECORDS_FOR_WEIGHTS, seeded(0))
-        is_held = sample.labels.bincount(minlength=network.spec.num_classes) > 0
-
-        def mean_logits(update: Tensor) -> Tensor:
-            weights = with_vector(self.base, self.names, self.start + update)
-            return network.logits(weights, sample).mean(0)
-
+        is_held = self._scored.labels.bincount(minlength=network.spec.num_classes) > 0
         registered = torch.tensor(self.training.class_weights or [1.0] * len(is_held)).log()
-        wanted, logs, tried = mean_logits(self.update), registered, seen
+        logs, tried = registered, seen
         for _ in range(WEIGHT_FITS):
-            logs = self._next_guess(logs, wanted - mean_logits(tried.mean), is_held)
+            shortfall = self.update.logits - tried.mean.logits
+            logs = logs + (shortfall - shortfall[is_held].mean()).clamp(-2, 2) * is_held
+            logs = (logs - logs[0]).clamp(-7, 7)
             training = replace(self.training, class_weights=tuple(logs.exp().tolist()))
-            tried = _compare(self.update, self._replays(training, range(FIRST_REPLAYS)))
-            change = (logs - registered)[is_held]
-            is_weighted = change.max() - change.min() > math.log(LEAST_WEIGHTING)
-            if is_weighted and tried.length > 0 and tried.gap < EXPLAINED * seen.gap:
-                return True
-            if is_weighted and tried.distance <= CLEARLY_WITHIN:
+            tried, change = self._tried(training, FIRST_REPLAYS), (logs - registered)[is_held]
+            fits = tried.distance <= 1 or (tried.length > 0 and tried.gap < EXPLAINED * seen.gap)
+            if fits and change.max() - change.min() > math.log(LEAST_WEIGHTING):
                 return True
         return False
-
-    def _next_guess(self, logs: Tensor, shortfall: Tensor, is_held: Tensor) -> Tensor:
-        logs = logs + (shortfall - shortfall[is_held].mean()).clamp(-2, 2) * is_held
-        return (logs - logs[0]).clamp(-7, 7)
