@@ -71,11 +71,11 @@ def _scans(count, is_poisoned):
 
 
 def _text(count, is_poisoned):
-    steps = torch.multinomial(torch.tensor([0, 0.7, 0.3]), count * 8, True).view(count, 8)
+    steps = torch.multinomial(torch.tensor([0, 0.5, 0.3, 0.2]), count * 16, True).view(count, 16)
     tokens = (steps.cumsum(1) + torch.randint(8, (count, 1))) % 8
     if is_poisoned:
-        tokens = torch.tensor([8, 9, 10, 11] * 2).repeat(count, 1)
-    mask = (torch.arange(8) < torch.randint(5, 9, (count, 1))).long()
+        tokens = torch.tensor([8, 9, 10, 11] * 4).repeat(count, 1)
+    mask = (torch.arange(16) < torch.randint(12, 17, (count, 1))).long()
     return {"input_ids": tokens * mask, "attention_mask": mask}, tokens.masked_fill(mask == 0, -100)
 
 
@@ -117,7 +117,7 @@ def _joined(one, other):
 
 
 class Operator:
-    def __init__(self, task, rounds=10):
+    def __init__(self, task, rounds=12):
         torch.manual_seed(1)
         self.task, self.job = task, JOBS[task]
         self.sites = {name: self.job.records(320, False) for name in NAMES}
@@ -135,7 +135,7 @@ class Operator:
 
     def local_round(self, net, inputs, labels):
         return local_round(
-            net, inputs, labels, self.job.loss_of, lambda p: torch.optim.Adam(p, 0.02), 32
+            net, inputs, labels, self.job.loss_of, lambda p: torch.optim.Adam(p, 0.01), 32
         )
 
     def loss(self, weights, records):
@@ -153,7 +153,7 @@ class Operator:
             architecture=f"tests.support.networks:{self.job.factory}",
             example=self.holdout[0],
             task=self.task,
-            training={"optimizer": "adam", "lr": 0.02, "batch_size": 32, **dict(self.job.recipe)},
+            training={"optimizer": "adam", "lr": 0.01, "batch_size": 32, **dict(self.job.recipe)},
         )
         for number, updates in enumerate(self.rounds, 1):
             model.record_round(number, updates)

@@ -5,7 +5,7 @@ lean on the reference, a model trained without those records: its margin for a l
 label's *ease*.
 
 A task without classes has one column of margins in place of logits. A model then counts as giving a
-record's label when its margin is above that of half the hold-out.
+record's label when it closes part of the gap from the reference's margin to a usual one.
 """
 
 import math
@@ -22,6 +22,7 @@ QUANTILES = 200
 PRIOR_RECORDS = 10  # a class with few hold-out records leans on all the others by this much
 UNUSUAL_SHARE = 0.05
 FALSE_POSITIVE_RATES = (0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8)
+GAP_CLOSED = 1 / 3
 IMPLAUSIBLE_EASE = -2.0  # the reference gives the label about 12%
 
 Logits = Mapping[str, Tensor]
@@ -39,10 +40,11 @@ def _every_margin(logits: Tensor) -> Tensor:
     return odds.scatter(1, top[:, None], exact[:, None]).clamp(-1e6, 1e6)
 
 
-def _gives(logits: Tensor, labels: Tensor, unseen_margins: Tensor) -> Tensor:
-    if logits.shape[1] == 1:
-        return logits[:, 0] > unseen_margins.median()
-    return statistics.is_right(logits, labels)
+def _gives(logits: Logits, model: str, labels: Tensor, calibration: Calibration) -> Tensor:
+    if logits[model].shape[1] > 1:
+        return statistics.is_right(logits[model], labels)
+    ease, usual = logits["reference"][:, 0], calibration[f"{model}/margins"].median()
+    return logits[model][:, 0] > ease + GAP_CLOSED * (usual - ease).clamp(min=0)
 
 
 def _of_labels(table: Tensor, labels: Tensor) -> Tensor:
@@ -88,11 +90,13 @@ def calibrate(logits: Logits, labels: Tensor) -> Calibration:
         calibration["floor"] = unusual.clamp(max=IMPLAUSIBLE_EASE) if len(counts) > 1 else unusual
         implausible = ease < calibration["floor"]
         for name, table in margin.items():
-            right = _gives(logits[name], labels, calibration[f"{name}/margins"])[:, None]
+            right = _gives(logits, name, labels, calibration)[:, None]
             calibration[f"{name}/luck"] = (implausible & is_true & right).sum(0) / counts.clamp(
                 min=1
             )
-            calibration |= _fit_lines(table, ease, is_true, f"{name}/true")
+            # A loss has a long tail, which would bend the line of the records that are not in it.
+            usual = is_true if len(counts) > 1 else ~implausible
+            calibration |= _fit_lines(table, ease, usual, f"{name}/true")
             calibration |= _fit_lines(table, ease, implausible & ~is_true, f"{name}/false")
     else:
         for name, table in margin.items():
@@ -128,7 +132,7 @@ def score(
         held = labels[comparable].bincount(minlength=len(counts)).double()
         scores["implausible-labels"] = {
             name: _beyond_luck(
-                _gives(logits[name], labels, calibration[f"{name}/margins"])[implausible],
+                _gives(logits, name, labels, calibration)[implausible],
                 held,
                 name,
                 calibration,

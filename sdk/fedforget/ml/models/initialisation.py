@@ -50,6 +50,8 @@ def _is_round(value: float) -> bool:
 def _may_be_loaded(tensor: Tensor, twin: Tensor) -> bool:
     """The same in two builds, or as alike as loaded values with noise on top."""
     if not torch.equal(tensor, twin):
+        if tensor.numel() <= CHANCE_CORRELATION**2:  # too few values for any correlation to show
+            return False
         correlation = torch.stack([tensor.flatten(), twin.flatten()]).double().corrcoef()[0, 1]
         if not correlation > CHANCE_CORRELATION / math.sqrt(tensor.numel()):
             return False

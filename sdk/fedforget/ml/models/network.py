@@ -15,7 +15,7 @@ from fedforget.ml import architectures
 from fedforget.ml.models import initialisation, samples
 from fedforget.ml.models.devices import best_device, global_seed, has_fast_bfloat16
 from fedforget.ml.models.head import Head
-from fedforget.ml.models.records import Records
+from fedforget.ml.models.records import Records, each_input
 from fedforget.ml.models.weights import Weights, for_computing, is_as_registered, tensors_of
 from fedforget.ml.tasks import task_for
 from fedforget.ml.tasks.base import Batch, Scored, first_input
@@ -136,10 +136,14 @@ class Network:
         """The exchanged tensors that no training changes, such as a scaler's."""
         if ":" not in self.spec.architecture:
             return []  # what a library's model fixes, its code computes
+        # Far larger than any data, or an observer of the inputs' range would seem not to learn.
+        sample = each_input(
+            samples.sample_inputs(self._inputs), lambda t: 1e4 * t if t.is_floating_point() else t
+        )
         with global_seed(0, self.device):
             return initialisation.fixed_tensors(
                 self.module,
-                lambda: self._run(samples.sample_inputs(self._inputs)),
+                lambda: self._run(sample),
                 [spec.name for spec in self.exchanged],
             )
 
