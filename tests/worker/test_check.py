@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from fedforget import ServiceError
 from tests.support import networks
 from tests.support.agents import agent_for, serving
 from tests.support.federation import unique_name
@@ -84,6 +85,15 @@ def test_what_the_recipe_lacks_is_named(server, federation, mistake, named):
     found = check(server, trained(server, federation, **mistake))
     assert (found.ready, found.recipe) == (False, "contradicted")
     assert named in problems(found)
+
+
+def test_a_recipe_can_be_mended_while_agents_run(server, federation):
+    model = trained(server, federation, loss_of=nn.CrossEntropyLoss(torch.tensor(WEIGHTS)))
+    with serving(agent_for(server, model, "graz", federation.clients["graz"])):
+        with pytest.raises(ServiceError, match="2 class_weights for 10 classes"):
+            model.declare(training={"class_weights": [1, 4]})
+        model.declare(training={"class_weights": torch.tensor(WEIGHTS)})
+        assert problems(check(server, model)) == ""
 
 
 def test_a_job_does_not_pass_where_retraining_would_drop_the_noise(server, federation):

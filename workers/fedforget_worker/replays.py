@@ -17,7 +17,7 @@ LIKELIEST_FIRST: tuple[ReplayFinding, ...] = ("frozen", "noise", "class-weights"
 CAUSES: dict[ReplayFinding, str] = {
     "frozen": (
         "The recorded updates leave {idle} unchanged: a frozen layer that was not declared. "
-        "Register the model with requires_grad=False on it."
+        "Have the model's factory set requires_grad=False on it."
     ),
     "noise": (
         "The recorded updates hold added noise, as under differential privacy. Declare that, so "
@@ -25,7 +25,7 @@ CAUSES: dict[ReplayFinding, str] = {
     ),
     "class-weights": (
         "The recorded updates look trained with class weights that were not declared. "
-        "Register them as class_weights."
+        "Declare them as the recipe's class_weights."
     ),
     "rate": (
         "The recorded updates look trained at about {length:.2g} times the learning rate. "
@@ -46,7 +46,7 @@ class Replays:
 
     def _version(self, client: str) -> list[object]:
         census = self.federation.census[client]
-        return [census.first_rows, census.records]
+        return [census.first_rows, census.records, repr(self.job.model.spec.training)]
 
     def known(self) -> dict[str, Replayed]:
         """Earlier findings, at the sites whose records are still the same."""

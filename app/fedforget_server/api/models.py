@@ -85,7 +85,7 @@ def get_model(model: ModelName, caller: Reader, backend: BackendDep) -> ModelOut
 def declare(
     model: ModelName, body: DeclarationsIn, caller: Operator, backend: BackendDep
 ) -> ModelOut:
-    """Say what owes nothing to any client's data, and how training is private. Reports list it."""
+    """Say what owes nothing to any client's data, how training is private, or its recipe."""
     with backend.write() as db:
         found = models.get_model(db, model, caller)
         models.declare(db, found, body, caller.id)

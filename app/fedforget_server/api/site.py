@@ -5,6 +5,7 @@ from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Response
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from fedforget.protocol.api.common import Id
@@ -21,6 +22,7 @@ from fedforget_server.core.storage.weights import largest_upload
 from fedforget_server.erasures import lifecycle
 from fedforget_server.registry import clients, exclusions, frozen
 from fedforget_server.registry.models import get_model
+from fedforget_server.registry.tables.models import Model
 from fedforget_server.sites import enrolment, orders
 from fedforget_server.sites.tables import SiteWork
 
@@ -100,8 +102,10 @@ def _next_work(backend: Backend, site: ThisSite) -> Work | None:
         if work is None:
             return None
         order = orders.as_of_now(db, work)
+        stored_recipe = select(Model.stored_spec["training"]).filter_by(name=site.model)
+        recipe = db.scalars(stored_recipe).one()
     hashes = {name: stored["sha256"] for name, stored in work.inputs.items()}
-    return Work(id=work.id, job_id=work.job_id, order=order, inputs=hashes)
+    return Work(id=work.id, job_id=work.job_id, order=order, recipe=recipe, inputs=hashes)
 
 
 @router.get("/work")

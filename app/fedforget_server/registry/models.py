@@ -1,16 +1,16 @@
 """Registering and finding models."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from sqlalchemy import Select, select
 from sqlalchemy.orm import Session
 
 from fedforget.evidence.digests import json_sha256
-from fedforget.protocol.api.models import DeclarationsIn, ModelIn
+from fedforget.protocol.api.models import DeclarationsIn, ModelIn, recipe_fault
 from fedforget_server import log
 from fedforget_server.access.callers import Caller
 from fedforget_server.core.idempotency import IdempotentCall
-from fedforget_server.core.problems import ConflictError, NotFoundError
+from fedforget_server.core.problems import ConflictError, InvalidError, NotFoundError
 from fedforget_server.registry.tables.models import SPEC, Model
 
 
@@ -66,6 +66,11 @@ def declare(db: Session, model: Model, body: DeclarationsIn, actor: str) -> None
         model.data_free = body.data_free
     if body.privacy is not None:
         model.stored_privacy = asdict(body.privacy)
+    if body.training is not None:
+        model.spec = replace(model.spec, training=body.training)
+        if fault := recipe_fault(model.spec):
+            raise InvalidError("invalid-input", f"training: {fault}.")
+        model.stored_spec = SPEC.dump_python(model.spec, mode="json")
     log.record(
         db,
         actor,
@@ -74,4 +79,5 @@ def declare(db: Session, model: Model, body: DeclarationsIn, actor: str) -> None
         clean_start=model.clean_start,
         data_free_sha256=json_sha256(model.data_free),
         privacy=model.stored_privacy,
+        training_sha256=json_sha256(model.stored_spec["training"]),
     )

@@ -71,11 +71,19 @@ def declare(
         list[str] | None,
         typer.Option(help="secure-aggregation, differential-privacy or none. Repeat it for both."),
     ] = None,
+    training: Annotated[
+        list[str] | None, typer.Option(help="Such as class_weights=[1,20].")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Say what owes nothing to any client's data, and how training is private."""
+    """Say what owes nothing to any client's data, how training is private, or its recipe."""
     handle = connect().model(model)
-    handle.declare(clean_start=clean_start, data_free=data_free, privacy=_privacy(privacy))
+    handle.declare(
+        clean_start=clean_start,
+        data_free=data_free,
+        privacy=_privacy(privacy),
+        training=named_values(training),
+    )
     show(handle.info, as_json, hide=("spec",))
 
 

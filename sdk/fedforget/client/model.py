@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -265,14 +266,23 @@ class Model:
         clean_start: bool | None = None,
         data_free: Sequence[str] | None = None,
         privacy: Mapping[str, bool] | None = None,
+        training: Mapping[str, Any] | None = None,
     ) -> None:
         """Say what owes nothing to any client's data, or take that back. Reports list it.
 
         `data_free` are patterns, such as `"positions.*"`, of tensors that no training changes.
-        `privacy` is as at registration, and `{}` says that there is none.
+        `privacy` is as at registration, and `{}` says that there is none. `training` changes
+        those parts of the recipe that it names.
         """
         patterns = [data_free] if isinstance(data_free, str) else data_free and list(data_free)
-        body = {"clean_start": clean_start, "data_free": patterns, "privacy": privacy}
+        body: dict[str, Any] = {
+            "clean_start": clean_start,
+            "data_free": patterns,
+            "privacy": privacy,
+        }
+        if training:
+            recipe = asdict(self.fetch_info().spec.training) | dict(training)
+            body["training"] = to_jsonable_python(recipe, fallback=_as_plain)
         self.info = ModelOut.model_validate(
             self._transport.call("PUT", self._path("declarations"), body)
         )

@@ -34,6 +34,23 @@ PrivacySign = Literal[
 CheckpointKind = Literal["registered", "round", "unlearned", "uploaded"]
 
 
+def recipe_fault(spec: ModelSpec) -> str | None:
+    """A part of a recipe that the task would ignore is refused."""
+    training, weights = spec.training, spec.training.class_weights
+    if spec.task in BUILT_IN_TASKS:
+        if weights is not None and (len(weights) != spec.num_classes or not weights):
+            return f"there are {len(weights)} class_weights for {spec.num_classes} classes"
+        if training.dice_weight and spec.task != "segmentation":
+            return "dice_weight is only for segmentation"
+        if training.label_smoothing and spec.task == "regression":
+            return "label_smoothing is not for regression"
+    if weights and not (min(weights) >= 0 and max(weights) > 0):
+        return "class_weights must not be negative, nor all 0"
+    if training.augment and not re.fullmatch(CODE_NAME, training.augment):
+        return "augment must be module:function"
+    return None
+
+
 class ModelIn(In):
     name: ModelName
     architecture: str = Field(max_length=200)
@@ -124,21 +141,8 @@ class ModelIn(In):
 
     @model_validator(mode="after")
     def _fits_the_recipe(self) -> Self:
-        """A part of a recipe that the task would ignore is refused."""
-        training, weights = self.training, self.training.class_weights
-        if self.task in BUILT_IN_TASKS:
-            if weights is not None and (len(weights) != len(self.classes) or not self.classes):
-                raise ValueError(
-                    f"there are {len(weights)} class_weights for {len(self.classes)} classes"
-                )
-            if training.dice_weight and self.task != "segmentation":
-                raise ValueError("dice_weight is only for segmentation")
-            if training.label_smoothing and self.task == "regression":
-                raise ValueError("label_smoothing is not for regression")
-        if weights and not (min(weights) >= 0 and max(weights) > 0):
-            raise ValueError("class_weights must not be negative, nor all 0")
-        if training.augment and not re.fullmatch(CODE_NAME, training.augment):
-            raise ValueError("augment must be module:function")
+        if fault := recipe_fault(self.spec):
+            raise ValueError(fault)
         return self
 
     @model_validator(mode="after")
@@ -198,6 +202,7 @@ class DeclarationsIn(In):
     clean_start: bool | None = None
     data_free: TensorPatterns | None = None
     privacy: Privacy | None = Field(None, description="`{}` says that there is none.")
+    training: Training | None = Field(None, description="The whole recipe, in place of the last.")
 
 
 class RetentionIn(In):

@@ -5,7 +5,7 @@ from pydantic import Field
 from fedforget.protocol.api.common import In, Out, Text
 from fedforget.protocol.orders import Order, Summary
 from fedforget.protocol.scope import Selection
-from fedforget.protocol.spec import ModelSpec
+from fedforget.protocol.spec import ModelSpec, Training
 
 
 class Enrolment(Out):
@@ -32,6 +32,7 @@ class Work(Out):
     id: str
     job_id: str | None = Field(description="Null for a preflight's question.")
     order: Order = Field(discriminator="op")
+    recipe: Training = Field(description="As it is registered now.")
     inputs: dict[str, str] = Field(description="The SHA-256 of each file of tensors, by name.")
 
 
