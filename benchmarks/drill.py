@@ -120,7 +120,7 @@ def finding(seed: int, fault: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=FAULTS, help="prints, and writes no docs")
-    parser.add_argument("--first-seed", type=int, default=1000)
+    parser.add_argument("--first-seed", type=int, default=2000)
     options = parser.parse_args()
     torch.set_num_threads(1)
     lines = []

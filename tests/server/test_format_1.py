@@ -81,7 +81,9 @@ def test_it_opens_whole_and_its_open_request_can_be_finished(how, old, tmp_path,
         )
         assert [c.name for c in model.clients() if not c.exclusions_acknowledged] == ["b"]
         assert verify_file(old / "purged.zip", key).checks
-        verify_file(purged.download_evidence(tmp_path / "b.zip"), key, kept=[old / "open.json"])
+        bundle = purged.download_evidence(tmp_path / "b.zip")
+        log = server.service.export_log(tmp_path / "log.jsonl")
+        verify_file(bundle, key, kept=[old / "open.json"], log=log)
         with refused(409, "forgotten-records"):
             model.upload_dataset("a", *tracer.data_of([1]), ["patient-001"])
 

@@ -160,10 +160,12 @@ def preflight(db: Session, plan: Plan, method: Method, parameters: Parameters) -
         audit_missing.append("there is no hold-out")
     options = []
     for name, given in {**FIRST_METHODS, method: parameters}.items():
+        if name == "auto" and plan.model.privacy:  # for which it means the pipeline
+            given = parameters if method == "pipeline" else PipelineParameters()
         missing = missing_for(plan, given)
         rounds = None if missing else _rounds_of_compute(plan, given)
         audit = 0 if audit_missing else AUDIT_ROUNDS
-        is_timed = rounds is not None and name != "pipeline"  # whose pace is the operator's
+        is_timed = rounds is not None and not isinstance(given, PipelineParameters)
         options.append(
             MethodOption(
                 method=name,

@@ -136,9 +136,10 @@ def _unclear(utility: Utility, absent: int, measure: Measure) -> str:
             f"There is no hold-out, and {absent} of the remaining clients did not answer, so a "
             "loss on their data would not show. Upload a hold-out, or start their sites."
         )
+    hold_out = "A larger hold-out" if utility.measured_on == "hold-out" else "A hold-out"
     return (
         f"Its {measure.name} {_change(utility.drop.value, measure)}, and may be worse by more than "
-        f"the {_amount(utility.tolerance, measure)} allowed. A larger hold-out would settle it."
+        f"the {_amount(utility.tolerance, measure)} allowed. {hold_out} would settle it."
     )
 
 

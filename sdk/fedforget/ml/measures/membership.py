@@ -43,7 +43,8 @@ def _every_margin(logits: Tensor) -> Tensor:
 def _gives(logits: Logits, model: str, labels: Tensor, calibration: Calibration) -> Tensor:
     if logits[model].shape[1] > 1:
         return statistics.is_right(logits[model], labels)
-    ease, usual = logits["reference"][:, 0], calibration[f"{model}/margins"].median()
+    ease = logits["reference"][:, 0]
+    usual = max(calibration[f"{name}/margins"].median() for name in (model, "reference"))
     return logits[model][:, 0] > ease + GAP_CLOSED * (usual - ease).clamp(min=0)
 
 

@@ -36,6 +36,9 @@ def auto(job: JobContext, parameters: AutoParameters) -> Unlearned:
         why = "most records are at sites so small that they send only ordinary rounds"
         return escalated(None, why, retrain(job, rounds or ASSUMED_ROUNDS))
     training = FastRetraining(job, rounds or ASSUMED_ROUNDS, parameters.max_cost)
+    if rounds and federation.guarded and not training.saves_anything:
+        why = "training is so short that the sites' floors leave nothing to save"
+        return escalated(None, why, retrain(job, rounds))
     try:
         outcome = training.run()
     except DivergedError:

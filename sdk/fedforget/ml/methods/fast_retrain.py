@@ -86,6 +86,10 @@ class FastRetraining:
         lead = 0 if job.follows_an_erasure else min(LEAD, self._meter.headroom(self.to_match) / 10)
         self._goal = self.to_match + lead
 
+    @property
+    def saves_anything(self) -> bool:
+        return self._first_check * self._exchange_cost < 1
+
     def run(self) -> Unlearned:
         attempt, saved_at = self._begin(), time.monotonic()
         earlier = attempt.at.average

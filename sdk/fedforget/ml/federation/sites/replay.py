@@ -20,11 +20,11 @@ from fedforget.ml.models.weights import Weights, flatten, with_vector
 from fedforget.protocol.orders import Replay, Replayed, ReplayFinding
 from fedforget.protocol.spec import Training
 
-FIRST_REPLAYS, MOST_REPLAYS = 3, 8
+FIRST_REPLAYS, USUAL_REPLAYS, REPLAYS_IF_NEAR = 3, 8, 20
 # How far an honest update lies from the replays at most, in multiples of their own spread: in its
 # weights, in the share of predictions that each class gets, and in how much higher its loss is.
 WEIGHTS_WITHIN, SHARES_WITHIN, LOSS_WITHIN = 1.9, 2.6, 4
-CLEARLY = 0.7  # of those, after the first replays
+CLEARLY, NEAR = 0.7, 1.6  # of those
 ROUNDING = 0.04  # of the mean's length: all that is left to differ where nothing is random
 RECORDS_SCORED = 1000
 # A gradient's matrix has a few strong directions, and noise has all alike.
@@ -102,13 +102,16 @@ class Replayer:
         if self._is_noisy(seen):
             return Replayed("noise", seen.distance, seen.length)
         if seen.distance > CLEARLY:
-            replays += self._replays(self.training, range(FIRST_REPLAYS, MOST_REPLAYS))
+            replays += self._replays(self.training, range(FIRST_REPLAYS, USUAL_REPLAYS))
+            seen = _compare(self.update, replays, self.before)
+        if 1 < seen.distance < NEAR:  # a few replays can miss the rare shuffles that go far
+            replays += self._replays(self.training, range(USUAL_REPLAYS, REPLAYS_IF_NEAR))
             seen = _compare(self.update, replays, self.before)
         return Replayed(self._finding(seen), seen.distance, seen.length)
 
     def _finding(self, seen: Comparison) -> ReplayFinding:
         training = self.training
-        if seen.distance <= 1 or self._tried(training, MOST_REPLAYS, drop_last=True).distance <= 1:
+        if seen.distance <= 1 or self._tried(training, USUAL_REPLAYS, drop_last=True).distance <= 1:
             return "matches"
         if not self.diagnose:
             return "differs"
@@ -118,7 +121,7 @@ class Replayer:
         is_another_rate = seen.length > 0 and abs(math.log(seen.length)) > math.log(OTHER_RATE)
         return (
             "rate"
-            if is_another_rate and self._tried(rescaled, MOST_REPLAYS).distance <= 1
+            if is_another_rate and self._tried(rescaled, USUAL_REPLAYS).distance <= 1
             else "differs"
         )
 
@@ -143,12 +146,17 @@ class Replayer:
     ) -> list[Reached]:
         network, replays = self.network, []
         for seed in (derive_seed(self.seed, number) for number in numbers):
+            # In float32: bfloat16 would add noise that the recorded round may not have had.
+            was_reduced, network.trains_in_bfloat16 = network.trains_in_bfloat16, False
             network.task.training = training
             try:
                 batches = self._batches(seed, drop_last)
                 trained = train_locally(network, self.base, self.records, training, seed, batches)
             finally:
-                network.task.training = network.spec.training
+                network.task.training, network.trains_in_bfloat16 = (
+                    network.spec.training,
+                    was_reduced,
+                )
             replays.append(self._reached(trained))
         return replays
 
