@@ -50,6 +50,8 @@ class Case:
     words: list[str]  # its ids and free text
     opening: dict
     leaver: str | None
+    # A person's records that no site had when they asked. A site that gets one may leave it out.
+    later_records: set[int] = field(default_factory=set)
     result: str | None = None  # the SHA-256 of the checkpoint that its report is about
     is_exact: bool = False
     hosted: set[int] = field(default_factory=set)  # what that result could have learned
@@ -120,6 +122,9 @@ class Erasures(RuleBasedStateMachine):
     def named(self, among=lambda case: True):
         return {r for case in self.cases if case.stands and among(case) for r in case.records}
 
+    def may_be_left_out(self):
+        return {record for case in self.cases if case.stands for record in case.later_records}
+
     def chosen(self, pick):
         return self.cases[-1 - pick % len(self.cases)] if self.cases else None
 
@@ -170,7 +175,9 @@ class Erasures(RuleBasedStateMachine):
         except ServiceError as error:
             if error.code != "forgotten-records":
                 raise
-            assert self.purged & set(records), "other people's records were refused"
+            assert (self.purged | self.may_be_left_out()) & set(records), (
+                "other people's records were refused"
+            )
         else:
             assert not self.purged & set(records), "purged records were stored again"
             self.hosted[client] = dict(zip(records, ids, strict=True))
@@ -223,7 +230,8 @@ class Erasures(RuleBasedStateMachine):
             assert filed == (reference, received_on), "a case was dropped"
             opening = self.server.http.get(f"/unlearn-requests/{request.id}/scope").json()
             leaver = target if kind == "client" else None
-            self.cases.append(Case(request, records, words, opening, leaver))
+            theirs = {r for r in EVERY_RECORD if [tracer.person_of(r)] == asked.get("subjects")}
+            self.cases.append(Case(request, records, words, opening, leaver, theirs - records))
         if to != "filed":
             self.work()
         if to in {"promoted", "purged"}:
@@ -273,7 +281,7 @@ class Erasures(RuleBasedStateMachine):
             erased = self.named(lambda other: other.is_exact and other.request.info.promoted_at)
             with may_be_refused(
                 *("no-result", "cancelled", "overtaken", "training-went-on", "not-passed"),
-                "lacks-cancelled-data",
+                *("lacks-cancelled-data", "sites-unanswered"),
             ):
                 done = case.request.promote(
                     override_reason=OVERRIDE if override else None, set_aside_rounds=set_aside
@@ -348,7 +356,7 @@ class Erasures(RuleBasedStateMachine):
             assert not (other.is_exact and other.records & now)
             other.may_outlive_the_purge |= {other.result, *(each.result for each in carried)}
         if case.is_exact and case.request.info.method == "retrain" and not done.rounds_set_aside:
-            lost = (was & case.hosted) - now - self.named()
+            lost = (was & case.hosted) - now - self.named() - self.may_be_left_out()
             assert not lost, "it lacks data that no standing request names"
         self.replaced_head = before
         self.new_head(head)
@@ -379,9 +387,10 @@ class Erasures(RuleBasedStateMachine):
             elif case.records & tracer.marks_in(tensors):
                 assert sha256(content) in needed, "weights with the data's marks survived"
                 assert sha256(content) in admitted, "the receipt is silent on what survived"
-        assert stored == self.hosted_records() - case.records, "other people's records are gone"
+        others = self.hosted_records() - case.records
+        assert others - case.later_records <= stored <= others, "other people's records are gone"
         for client, records in self.hosted.items():
-            self.hosted[client] = {r: name for r, name in records.items() if r not in case.records}
+            self.hosted[client] = {r: name for r, name in records.items() if r in stored}
         shown = b"".join(
             self.server.http.get(f"/unlearn-requests/{other.request.id}/scope").content
             for other in self.cases
