@@ -8,7 +8,6 @@ import logging
 import threading
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +23,8 @@ from fedforget.ml.models.network import Network, allowed_architectures
 from fedforget.ml.models.records import Records
 from fedforget.ml.models.weights import Weights, for_computing, for_saving
 from fedforget.protocol.api.sites import Enrolment, ReplyIn, Work
-from fedforget.protocol.spec import ModelSpec, listed
+from fedforget.protocol.orders import Replay, TrainingOrder
+from fedforget.protocol.spec import listed
 from fedforget.site_data import Collate, records_of
 from fedforget.site_log import SiteLog, default_path
 
@@ -62,8 +62,11 @@ class SiteAgent:
         enrolment = self._enrolment()
         self.model, self.client = enrolment.model, enrolment.client
         self.log = SiteLog(Path(log) if log else default_path(self.model, self.client))
-        self._allowed = [*architectures, *allowed_architectures()]
-        network = self._network(enrolment.spec)
+        network = Network(
+            enrolment.spec,
+            allowed=[*architectures, *allowed_architectures()],
+            stored_once=lambda: load(self._transport.read("/site/frozen")),
+        )
         records = records_of(enrolment.spec, dataset, collate)
         names = record_ids(range(len(records)) if ids is None else ids)
         people = None if subjects is None else record_ids(subjects)
@@ -81,11 +84,6 @@ class SiteAgent:
         self._transport.call("PUT", "/site/data", data)
         self._job_id: str | None = None
         self._inputs: dict[str, Weights] = {}  # those of the last order, by hash
-
-    def _network(self, spec: ModelSpec) -> Network:
-        return Network(
-            spec, None, self._allowed, lambda: load(self._transport.read("/site/frozen"))
-        )
 
     def _enrolment(self) -> Enrolment:
         return Enrolment.model_validate(self._transport.call("GET", "/site"))
@@ -169,11 +167,11 @@ class SiteAgent:
         return {name: self._inputs[sha256] for name, sha256 in work.inputs.items()}
 
     def _carry_out(self, work: Work, path: str, inputs: dict[str, Weights]) -> ReplyIn:
-        if work.recipe != self._site.network.spec.training:  # the operator has declared another
-            self._site.network = self._network(
-                replace(self._site.network.spec, training=work.recipe)
-            )
         try:
+            # A recipe decides what an ordinary round exposes, so the site's owner has to accept it.
+            uses_it = isinstance(work.order, TrainingOrder | Replay)
+            if uses_it and work.recipe != self._site.network.spec.training:
+                raise RefusedError("the model's recipe has changed. Restart its agent to accept it")
             reply = self._site.carry_out(work.order, inputs)
         except RefusedError as refusal:
             self.log.note_nothing(work.job_id, work.order, str(refusal))

@@ -87,13 +87,15 @@ def test_what_the_recipe_lacks_is_named(server, federation, mistake, named):
     assert named in problems(found)
 
 
-def test_a_recipe_can_be_mended_while_agents_run(server, federation):
+def test_a_recipe_can_be_mended_and_each_agent_has_to_accept_that(server, federation):
     model = trained(server, federation, loss_of=nn.CrossEntropyLoss(torch.tensor(WEIGHTS)))
+    with pytest.raises(ServiceError, match="2 class_weights for 10 classes"):
+        model.declare(training={"class_weights": [1, 4]})
     with serving(agent_for(server, model, "graz", federation.clients["graz"])):
-        with pytest.raises(ServiceError, match="2 class_weights for 10 classes"):
-            model.declare(training={"class_weights": [1, 4]})
         model.declare(training={"class_weights": torch.tensor(WEIGHTS)})
-        assert problems(check(server, model)) == ""
+        assert "Restart its agent" in check(server, model).error
+    with serving(agent_for(server, model, "graz", federation.clients["graz"])):
+        assert check(server, model).ready
 
 
 def test_a_job_does_not_pass_where_retraining_would_drop_the_noise(server, federation):

@@ -176,3 +176,16 @@ def test_privacy_that_shows_has_to_be_declared_one_way_or_the_other(server, fede
         model.forget(clients=["oslo"])
     model.declare(privacy={})
     assert model.forget(clients=["oslo"]).info.method == "auto"
+
+
+def test_a_request_that_was_cancelled_for_a_while_is_not_counted_as_left_out(server, federation):
+    model = federation.record(server.service, hosted=False)
+    other = server.finish(model, clients=["lyon"], method="conda")
+    request, run = begin(server, model, clients=["oslo"], parameters={"rounds": 1})
+    other.cancel()
+    go_on(federation, run, without(federation, "oslo"))
+    other.retry()
+    verdict_of(server, model, request, run)
+
+    assert request.report()["scope"]["other_requests_left_out"] == 0
+    assert request.verdict != "passed"

@@ -12,7 +12,7 @@ from fedforget.ml.models.network import Network, allowed_architectures
 from fedforget.ml.models.records import Records
 from fedforget.ml.models.weights import Weights
 from fedforget.ml.unlearning import Unlearning
-from fedforget.protocol.marks import FINGERPRINT, fingerprints
+from fedforget.protocol.marks import FINGERPRINT, SUBJECT, fingerprints
 from fedforget.protocol.spec import Privacy
 from fedforget_server.erasures.assignments import Assignment, LeasedJob, file_of
 from fedforget_worker.cache import StoredCache
@@ -122,7 +122,9 @@ def assemble(
 
 def _overlap(federation: Federation) -> set[str]:
     """The marks of records to forget, and of their people, that the hold-out or a probe has too."""
-    return {mark for census in federation.census.values() for mark in census.copies}
+    named = (mark for own in federation.forget.records.values() for mark in own)
+    people = {mark for mark in named if mark.startswith(SUBJECT)}
+    return people.union(*(census.copies for census in federation.census.values()))
 
 
 def copies_in(federation: Federation) -> list[str]:

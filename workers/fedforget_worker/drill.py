@@ -111,12 +111,11 @@ def _holdout(drill: Drill, files: Files, federation: Federation) -> Iterator[Fin
         else (FEWEST_LABELS, AMPLE_LABELS)
     )
     rarest = int(records.labels.bincount(minlength=spec.record_classes).min())
-    order = orders.Find(
-        marks=frozenset([*people, *fingerprints(drill.model.id_key, records.arrays())])
+    marks = frozenset([*people, *fingerprints(drill.model.id_key, records.arrays())])
+    answers = federation.ask(
+        federation.census, lambda name: orders.Find(marks=federation.marks_for(name, marks)), {}
     )
-    shared = {
-        n: r.summary.examples for n, r in federation.ask(federation.census, lambda _: order, {})
-    }
+    shared = {name: reply.summary.examples for name, reply in answers}
     if copies := sum(shared.values()):
         detail = f"Sites have {copies} record(s) that it has too, or whose person it has."
         is_chance = copies <= given.CHANCE_SHARE * len(records)

@@ -55,6 +55,9 @@ def commit(backend: Backend, request_id: str, number: int, body: RunRoundIn, act
         clients.enrol(db, model.name, examples)
         run.rounds_done, run.clients = number, sorted({*run.clients, *examples})
         run.last_sha256, run.staged_sha256 = body.sha256, None
+        # One that is cancelled now may be revived later, and this round was not held to it.
+        in_force = set(exclusions.ids_in_force(db, model.name))
+        run.withheld = [each for each in run.withheld if each in in_force]
         run.trusted_rounds += body.trust_base
         details = {"number": number, "sha256": body.sha256, "base_trusted": body.trust_base}
         record_event(db, actor, "run.round-committed", request, **details)

@@ -19,6 +19,7 @@ from fedforget.ml.models.network import Network
 from fedforget.ml.models.weights import Weights, weighted_average
 from fedforget.protocol import orders
 from fedforget.protocol.findings import ByModel
+from fedforget.protocol.marks import SUBJECT
 from fedforget.protocol.orders import Census, InputScale, Order, Summary
 from fedforget.protocol.parameters import sites_needed
 from fedforget.protocol.scope import Scope
@@ -94,6 +95,12 @@ class Federation:
             self.network.flops = flops + reply.summary.flops
             yield name, reply
 
+    def marks_for(self, client: str, unseen: frozenset[str]) -> frozenset[str]:
+        """A remote site has the key, and could try numbers until it knew the hold-out's people."""
+        if client not in self.remote:
+            return unseen
+        return frozenset(mark for mark in unseen if not mark.startswith(SUBJECT))
+
     def is_shielded(self, client: str) -> bool:
         """Whether it must learn nothing new of what the others taught."""
         is_leaving = client in self.exclude.clients and client not in self.trusted_leavers
@@ -156,7 +163,7 @@ class Federation:
 
         def count(name: str) -> Order:
             forget = self.forget.at(name)
-            look_for = self.unseen() if forget else frozenset()
+            look_for = self.marks_for(name, self.unseen()) if forget else frozenset()
             return orders.Count(exclude=self.exclude.at(name), forget=forget, look_for=look_for)
 
         answers = self.ask(self.retained | self.forget.named_clients, count, {})
