@@ -1,4 +1,4 @@
-"""examples/flower has a test of its own."""
+"""examples/flower has a test of its own, and a benchmark runs the rest of examples/own_models."""
 
 import json
 import subprocess
@@ -20,6 +20,12 @@ def test_plain_pytorch(embedded, tmp_path):
     said = run(embedded, tmp_path, sys.executable, ROOT / "examples/pytorch/train_and_forget.py")
     assert said.startswith("passed")
     assert (tmp_path / "triage-clean.safetensors").exists()
+
+
+def test_a_task_of_the_operators_own(embedded, tmp_path):
+    said = run(embedded, tmp_path, sys.executable, ROOT / "examples/own_models/survival.py")
+    assert said.startswith("passed")
+    assert "concordance" in said
 
 
 def test_curl_alone(embedded, federation, tmp_path):

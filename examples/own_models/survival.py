@@ -72,5 +72,6 @@ def main(name="survival"):
 
 
 if __name__ == "__main__":
+    torch.manual_seed(0)
     request = main()
     print(request.verdict, "-", request.info.summary)

@@ -39,7 +39,7 @@ FACTORIES = [
         "jitter",
         "AbsoluteError",
     )
-]
+] + ["survival:make_net", "survival:Survival"]
 
 
 def wait_until(condition, seconds=90):

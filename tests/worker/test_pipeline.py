@@ -6,6 +6,8 @@ import torch
 from fedforget import ServiceError
 from fedforget.ml.models.training import train_locally
 from fedforget.ml.models.weights import between, weighted_average
+from fedforget_server.erasures import lifecycle
+from fedforget_server.erasures.lookup import get_request
 from tests.support.agents import agent_for, serving
 
 SECURE = {"secure_aggregation": True}
@@ -59,6 +61,10 @@ def test_an_honest_run_passes_for_a_clean_client_and_can_be_resumed(
     assert (request.refresh().state, model.fetch_info().open_run) == ("waiting", request.id)
     assert run.weights["1.weight"].equal(federation.start["1.weight"]) == clean_start
     go_on(federation, run, clients, until=5)
+    with server.backend.write() as db:  # as by a worker that stopped just as the run opened
+        lifecycle.hand_back(db, get_request(db, request.id).job)
+    server.run_next_job(model)
+    assert request.refresh().state == "waiting"
     with pytest.raises(ServiceError, match="5 of its 12 rounds"):
         run.finish()
 

@@ -1,6 +1,7 @@
 """One job, from its lease to its published result."""
 
 import logging
+from collections.abc import Set
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -12,9 +13,11 @@ from urllib3.exceptions import HTTPError
 
 from fedforget.errors import FedforgetError
 from fedforget.ml.federation.context import JobContext, Meter, Unlearned
+from fedforget.ml.federation.rounds import Federation
 from fedforget.ml.models.devices import best_device, is_spoiled
 from fedforget.ml.models.network import TRAINING_PASSES
-from fedforget.ml.unlearning import Method, Unlearning, method_for, unchanged
+from fedforget.ml.unlearning import Audited, Method, Unlearning, method_for, unchanged
+from fedforget.protocol.findings import Cost
 from fedforget_server.core.backend import Backend
 from fedforget_server.erasures.assignments import Assignment, Lease, Result, file_of
 from fedforget_worker import assembly, drill, pipeline, replays, watching
@@ -66,6 +69,8 @@ def _attempt(backend: Backend, work: Lease | str) -> Failure | None:
 
 def _run(backend: Backend, lease: Lease) -> None:
     assignment = Assignment(backend, lease)
+    if assignment.wait_for_the_run():
+        return
     with backend.blobs.workspace(assignment.model.name) as space:
         files = Files(space, best_device(), assignment.model)
         dispatcher = Dispatcher(assignment, files)
@@ -79,18 +84,7 @@ def _run(backend: Backend, lease: Lease) -> None:
         if pipeline.needs_a_run(assignment):
             pipeline.open_run(assignment, files, job)
             return
-        whole, federation = Meter(job.federation), job.federation
-        unlearning = _with_what_was_seen(assignment, files, unlearning)
-        of_replays = whole.read()
-        audited = unlearning.run(_method(assignment, files))
-        audited = replace(audited, audit_cost=audited.audit_cost + of_replays)
-        absent = {*federation.unreachable, *federation.absent}
-        if assignment.run:
-            absent = set(federation.retained - set(assignment.run.clients))
-        if federation.privacy.differential_privacy and audited.findings.exact:
-            reasons = [*audited.findings.reasons, pipeline.SPENDS_PRIVACY]
-            audited = replace(audited, findings=replace(audited.findings, reasons=reasons))
-        cost = whole.read()
+        audited, cost = _carry_out(assignment, files, unlearning)
         job.report("publishing", 0)
         with ThreadPoolExecutor(1) as pool:
             staged = pool.submit(files.stage, audited.weights)
@@ -100,19 +94,43 @@ def _run(backend: Backend, lease: Lease) -> None:
         result = Result(
             blob=staged.result(),
             findings=audited.findings,
-            work=describe_work(assignment.plan, job, audited, cost, absent),
+            work=describe_work(
+                assignment.plan, job, audited, cost, _absent(assignment, job.federation)
+            ),
             fingerprint=fingerprint.tolist() if is_usable else None,
-            copies=assembly.copies_in(federation),
+            copies=assembly.copies_in(job.federation),
             seconds_per_example=cost.seconds / passes if cost.exchanges and passes > 1 else None,
         )
         assignment.publish(space, result, making_of(assignment, audited.ledger))
+
+
+def _carry_out(
+    assignment: Assignment, files: Files, unlearning: Unlearning
+) -> tuple[Audited, Cost]:
+    federation = unlearning.job.federation
+    whole = Meter(federation)
+    unlearning = _with_what_was_seen(assignment, files, unlearning)
+    of_replays = whole.read()
+    audited = unlearning.run(_method(assignment, files))
+    findings = audited.findings
+    if federation.privacy.differential_privacy and findings.exact:
+        findings = replace(findings, reasons=[*findings.reasons, pipeline.SPENDS_PRIVACY])
+    return replace(
+        audited, findings=findings, audit_cost=audited.audit_cost + of_replays
+    ), whole.read()
+
+
+def _absent(assignment: Assignment, federation: Federation) -> Set[str]:
+    if assignment.run:
+        return federation.retained - set(assignment.run.clients)
+    return {*federation.unreachable, *federation.absent}
 
 
 def _with_what_was_seen(assignment: Assignment, files: Files, unlearning: Unlearning) -> Unlearning:
     """Of how the result is trained: by the pipeline, or by the registered recipe."""
     federation, given = unlearning.job.federation, {each.name: each for each in unlearning.given}
     if assignment.run:
-        absent = len(federation.retained - set(assignment.run.clients))
+        absent = len(_absent(assignment, federation))
         return replace(
             unlearning, given=[*given.values(), pipeline.assumption_of(assignment)], absent=absent
         )

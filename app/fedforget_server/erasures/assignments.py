@@ -69,10 +69,21 @@ class Assignment(LeasedJob):
         with backend.read() as db:
             job = lease.job(db)
             self.request = get_request(db, job.request_id or "")
-            self.run = db.get(PipelineRun, job.id)  # once the operator's pipeline has finished it
+            self.run = db.get(PipelineRun, job.id)
         self.parameters = requests.parameters_of(self.request)
         super().__init__(backend, lease, job, self.parameters.site_deadline)
         self.unknown_marks: Mapping[str, Collection[str]] = {}  # as each remote site says
+
+    def wait_for_the_run(self) -> bool:
+        """True if its run is still open: a worker that stopped may have handed the job back."""
+        if self.run is None:
+            return False
+        with self.backend.write() as db:
+            job = self.lease.job(db)
+            self.run = db.get_one(PipelineRun, job.id)
+            if not self.run.finished:
+                lifecycle.park(db, job)
+        return not self.run.finished
 
     def bind_records(self, ask: binding.AskToBind) -> None:
         binding.bind_waiting(self.backend, self.lease, self.model, ask)

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from sqlalchemy import select
-from sqlalchemy.orm import Session, undefer
+from sqlalchemy.orm import undefer
 
 from fedforget.protocol.api.drills import CheckIn, Finding
 from fedforget.protocol.parameters import AutoParameters
@@ -73,26 +73,23 @@ class LeasedJob:
             artifacts.drop(db, blobs)
 
     def recorded_update(self, client: str, *, latest: bool) -> RecordedUpdate | None:
-        rounds = [past for past in self.plan.rounds if client in past.clients]
+        stored = select(Update).filter_by(model_name=self.model.name, client=client, committed=True)
         with self.backend.read() as db:
-            found = (_recorded(db, past, client) for past in rounds[:: -1 if latest else 1])
-            return next(filter(None, found), None)
+            updates = {
+                (update.run, update.number): update
+                for update in db.scalars(stored.where(Update.blob_key.is_not(None)))
+            }
+            for past in self.plan.rounds[:: -1 if latest else 1]:
+                update = updates.get((past.run, past.number))
+                if update and update.blob and (base := get_checkpoint(db, past.base_id).blob):
+                    return RecordedUpdate(past, base, update.blob, update.examples)
+        return None
 
     def note_replays(self, by_client: Mapping[str, dict[str, Any]]) -> None:
         with self.backend.write() as db:
             self.lease.job(db)
             for client in clients.require(db, self.model.name, by_client):
                 client.replayed = by_client[client.name]
-
-
-def _recorded(db: Session, past: Round, client: str) -> RecordedUpdate | None:
-    update = db.get(Update, (past.model_name, past.run, past.number, client))
-    base = get_checkpoint(db, past.base_id).blob if update and update.blob else None
-    return (
-        RecordedUpdate(past, base, update.blob, update.examples)
-        if update and update.blob and base
-        else None
-    )
 
 
 class Drill(LeasedJob):
