@@ -14,7 +14,7 @@ from tests.support import networks
 from tests.support.federation import trained, unique_name
 from tests.support.processes import FACTORIES
 
-TIED, CONVOLUTIONAL_HEAD, PRETRAINED, TOKENS, _ = FACTORIES
+TIED, CONVOLUTIONAL_HEAD, PRETRAINED, TOKENS = FACTORIES[:4]
 
 
 def network_of(architecture, shape, device="cpu"):
