@@ -24,9 +24,10 @@ install: .venv/.installed
 demo: install
 	$(BIN)/fedforget demo
 
-# The tests start hundreds of processes, which should not each compile the source.
+# The tests start hundreds of processes, which should not each compile the source. They
+# often wait for those, so three at a time keep two cores busy.
 test: .venv-flower/.installed
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 lint: .venv-flower/.installed
 	$(BIN)/ruff check .

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import settings
@@ -9,6 +11,10 @@ from tests.support.stack import Stack
 settings.register_profile("quick", max_examples=50, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all of torch and SQLAlchemy again
 
 
 @pytest.fixture(autouse=True)

@@ -55,7 +55,7 @@ def _never_whatever_it_saw(monkeypatch):
 
 
 def _orders_that_withhold_nothing(monkeypatch):
-    monkeypatch.setattr(RecordIndex, "rows_of", lambda index, mark: [])
+    monkeypatch.setattr(RecordIndex, "rows", lambda index, marks: [])
 
 
 def _records_bound_to_their_place(monkeypatch):

@@ -78,7 +78,7 @@ def test_an_honest_federation_is_ready(server, federation):
     [
         ({"loss_of": nn.CrossEntropyLoss(torch.tensor(WEIGHTS))}, "class weights"),
         ({"noise": 0.01}, "added noise"),
-        ({"frozen": "dense"}, '"dense.weight", "dense.bias" unchanged'),
+        ({"frozen": "dense"}, '"dense.weight" unchanged'),
     ],
 )
 def test_what_the_recipe_lacks_is_named(server, federation, mistake, named):

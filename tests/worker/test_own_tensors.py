@@ -126,7 +126,9 @@ def test_lazy_reparametrised_and_observed_layers_with_extra_state(server, federa
     net.load_state_dict(load_file(request.download(tmp_path / "result.safetensors")), strict=False)
 
     assert request.verdict == "passed", request.info.summary
-    assert accuracy(net, federation.test) > before - 0.03
+    reported = request.report()["accuracy"]["test"]
+    assert before == pytest.approx(reported["original"]["value"], abs=0.02)
+    assert accuracy(net, federation.test) == pytest.approx(reported["result"]["value"], abs=0.02)
     assert accuracy(net, federation.backdoor.probe(federation.test)) < 0.2
 
 

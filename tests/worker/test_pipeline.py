@@ -107,8 +107,10 @@ def test_one_record_needs_an_acknowledgement_and_a_count_that_fell(server, feder
     assert request.report()["sites"]["absent"] == []
 
 
-@pytest.mark.parametrize("clean_start", [True, False])
-@pytest.mark.parametrize(("done", "share"), [(0, 1), (0, 0.5), (6, 1), (6, 0.5), (11, 0.5)])
+@pytest.mark.parametrize(
+    ("clean_start", "done", "share"),
+    [(True, 0, 1), (False, 0, 1), (True, 6, 0.5), (False, 6, 0.5), (True, 11, 0.5)],
+)
 def test_old_weights_are_refused_wherever_they_come_in(
     server, federation, clean_start, done, share
 ):

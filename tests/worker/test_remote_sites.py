@@ -50,9 +50,6 @@ def _each_test_starts_from_the_same_model(embedded, twins):
     for model in (twins.hosted, twins.remote):
         for request in embedded.service.requests(model=model.name):
             request.cancel()
-    for agent in twins.agents.values():
-        if agent.child.poll() is not None:
-            agent.start()
 
 
 @pytest.mark.parametrize("granularity", ["client", "instance", "class"])
@@ -121,6 +118,7 @@ def test_a_job_shows_the_site_it_waits_for_and_survives_its_restart(twins):
     assert request.wait().report()["sites"]["absent"] == []
 
 
+# None of the tests below needs Turin's agent, so it is not started again.
 def test_after_the_deadline_a_quorum_is_enough_and_fewer_are_not(twins):
     twins.agents["turin"].kill()
     request = {"clients": ["oslo"], "method": "retrain"}
