@@ -32,6 +32,7 @@ def site_of(federation, filed=lambda: NOTHING, size=None, **options):
         (orders.MeasureInputs(exclude=NOTHING), "--allow ascent"),
         (replace(STEPS, steps=1), "at least 8 steps"),
         (replace(STEPS, steps=32, rate=1e-6), "a rate of at least"),
+        (replace(STEPS, rate=1e3), "a rate of at most"),
         (replace(STEPS, optimizer="adam", rate=-1), "a rate of at least"),
         (replace(STEPS, exclude=Selection(classes=frozenset(range(9)))), "no request names"),
         (orders.ScoreForgotten(forget=Selection(everything=True), most=99), "no request names"),

@@ -28,6 +28,7 @@ FEWEST_RECORDS = 256  # distinct ones behind any weights, or all that the site h
 FEWEST_STEPS = 8
 LEAST_MUON_RATE, LEAST_ADAM_RATE = 0.01, 1e-3
 LEAST_RATE_SHARE = 0.25  # of the registered learning rate
+RATE_RANGE = 40  # from the least rate of local steps to the most
 SCORED_SHARE = 0.9  # of a group, at most: no two groups' figures then differ by one known record
 COUNTS_TO_NEAREST = 10
 NEEDS: dict[type, Allowance] = {
@@ -140,6 +141,8 @@ class GuardedSite(LocalSite):
             raise RefusedError(f"it takes at least {FEWEST_STEPS} steps, not {order.steps}")
         if not order.rate >= (least := least_rate(self.network, order.optimizer)):
             raise RefusedError(f"it trains at a rate of at least {least:g}, not {order.rate:g}")
+        if order.rate > RATE_RANGE * least:  # the first step would drown out the others
+            raise RefusedError(f"it trains at a rate of at most {RATE_RANGE * least:g}")
 
     def _fewest_trained_on(self, order: orders.Descent) -> int:
         if self._is_open:
