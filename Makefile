@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint format openapi
+.PHONY: install demo test test-slow lint format openapi
 
 install: .venv/.installed
 
@@ -24,10 +24,14 @@ install: .venv/.installed
 demo: install
 	$(BIN)/fedforget demo
 
-# The tests start hundreds of processes, which should not each compile the source. They
-# often wait for those, so three at a time keep two cores busy.
+# The tests start hundreds of processes, which should not each compile the source.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2
+
 test: .venv-flower/.installed
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) --dist loadfile --no-loadscope-reorder -m "not slow"
+
+test-slow: .venv-flower/.installed
+	$(PYTEST) --dist worksteal -m slow
 
 lint: .venv-flower/.installed
 	$(BIN)/ruff check .

@@ -8,6 +8,7 @@ from tests.support.chaos import STAGES, Chaos
 
 
 @pytest.mark.timeout(1800)
+@pytest.mark.slow
 def test_whatever_breaks_each_request_ends_exactly_once(stack, tmp_path):
     is_full = bool(os.environ.get("FEDFORGET_FULL_FAULTS"))
     with Chaos(stack, tmp_path) as chaos:

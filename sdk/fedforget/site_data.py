@@ -51,7 +51,9 @@ class DatasetSource:
             inputs = {name: _tensor_of(value) for name, value in inputs.items()}
         else:
             inputs = _tensor_of(inputs)
-        return (inputs,) if labels is None else (inputs, torch.as_tensor(np.array(labels)))
+        if labels is None:
+            return (inputs,)
+        return inputs, torch.as_tensor(np.array(labels) if _is_an_image(labels) else labels)
 
     def _split(self, item: Any) -> tuple[Any, Any]:
         """A record's or a batch's inputs and labels. Other fields, such as ids, are left out."""

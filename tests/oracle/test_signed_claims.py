@@ -97,6 +97,7 @@ PLANTED = FAULTS | RARER_FAULTS if "FEDFORGET_ORACLE_STEPS" in os.environ else F
 
 @pytest.mark.timeout(3000)
 @pytest.mark.parametrize("plant", PLANTED)
+@pytest.mark.slow
 def test_the_oracle_catches_a_planted_fault(run_machine, monkeypatch, plant):
     plant(monkeypatch)
     with pytest.raises(AssertionError, match=PLANTED[plant]):

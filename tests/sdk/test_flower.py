@@ -100,6 +100,7 @@ def assert_the_deltas_rebuild_flowers_average(server, model):
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.slow
 def test_a_running_federation_forgets_a_client_and_rides_out_an_outage(tmp_path):
     need(str(BIN / "flwr"))
     test = datasets.load("digits", tmp_path).test

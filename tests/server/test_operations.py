@@ -19,6 +19,7 @@ from tests.support.federation import Tiny
 from tests.support.processes import ROOT, TOKEN, Server, run_cli
 
 
+@pytest.mark.slow
 def test_a_restored_backup_serves_the_same_and_carries_on(stack, tmp_path):
     """From the real stack to a folder, and from that folder to another real stack."""
     with Server(tmp_path / "old", **stack.fresh_settings()) as old:
@@ -136,6 +137,7 @@ def test_a_full_disk_gives_a_clear_error_and_damages_nothing(tmp_path):
         subprocess.run(["umount", "--lazy", disk], check=True)
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error_and_nothing_undocumented(tmp_path):
     with Server(tmp_path, broker_url="memory://localhost") as server:
         tiny = Tiny(server.service)

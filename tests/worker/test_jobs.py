@@ -27,6 +27,7 @@ def published(server, request):
     return len(list(server.service.audit_log(request=request.id, action="job.succeeded")))
 
 
+@pytest.mark.slow
 def test_after_kill_9_retraining_resumes_to_the_same_result(federation, tmp_path):
     with Server(tmp_path) as server:
         calm = federation.record(server.service).forget(**LONG).wait()
@@ -84,6 +85,7 @@ def test_a_job_that_keeps_losing_its_worker_fails_and_can_be_retried(server, tin
     assert request.wait(0).state == "succeeded"
 
 
+@pytest.mark.slow
 def test_on_the_real_stack_a_job_outlives_its_broker_and_two_workers(stack, federation, tmp_path):
     with Server(tmp_path, lease_seconds=3, **stack.fresh_settings()) as server:
         model = federation.record(server.service)
