@@ -399,7 +399,7 @@ def test_an_officer_files_for_a_person_whose_case_stays_open_until_every_site_an
     labels, strangers = torch.arange(11) % 3, [f"other-{row}" for row in range(11)]
 
     def people(records):
-        return ["p-4711"] * records + strangers[records:]
+        return ["p-zq471"] * records + strangers[records:]
 
     for client, records in {"a": 2, "b": 1, "d": 0}.items():
         tiny.model.upload_dataset(client, torch.randn(11, 4), labels, subjects=people(records))
@@ -410,10 +410,10 @@ def test_an_officer_files_for_a_person_whose_case_stays_open_until_every_site_an
         db.execute(update(Client).filter_by(model_name=tiny.name).values(agent_seen_at=None))
     sign_in(page, token_for(site, "officer", tiny.name))
     press(page, "New request")
-    file = {"name": "people.csv", "mimeType": "text/csv", "buffer": b"Patient number\np-4711\n"}
+    file = {"name": "people.csv", "mimeType": "text/csv", "buffer": b"Patient number\np-zq471\n"}
     page.get_by_label("File of ids").set_input_files(file)
     press(page, "Check first")
-    assert page.get_by_label("The person's number").input_value() == "p-4711"
+    assert page.get_by_label("The person's number").input_value() == "p-zq471"
     assert text_of(page, ".matches") == "a: 2 records b: 1 record c: has not said d: 0 records"
     assert "different people at different sites" in text_of(page, "[role=status]")
     look(page, "person-form")
@@ -453,7 +453,7 @@ def test_an_officer_files_for_a_person_whose_case_stays_open_until_every_site_an
     letter = http.get(f"{here}/letter.txt").text
     assert "We found 6 records, at 3 sites." in letter
     for path in (here, f"{here}/report", f"{here}/letter", "requests", "log", "log/export.csv"):
-        assert "4711" not in http.get(path).text
+        assert "zq471" not in http.get(path).text
 
 
 def test_a_person_may_be_sought_at_one_site_and_a_wrong_number_is_kept_from_auditors(site, tiny):
@@ -465,13 +465,13 @@ def test_a_person_may_be_sought_at_one_site_and_a_wrong_number_is_kept_from_audi
     form = {**csrf, "model": tiny.name, "granularity": "person", "file": "", "ids": "left over"}
 
     assert "number: this is needed" in officer.post("new", data=form).text
-    refused = officer.post("new", data={**form, "subjects": "p-4711", "client": "b"}).text
+    refused = officer.post("new", data={**form, "subjects": "p-zq471", "client": "b"}).text
     assert "An operator has to upload" in refused
-    here = officer.post("new", data={**form, "subjects": "p-4711", "client": "a"}).next_request.url
+    here = officer.post("new", data={**form, "subjects": "p-zq471", "client": "a"}).next_request.url
     with serving(remote):
         site.run_next_job(tiny.model)
-    assert all(w in officer.get(here).text for w in ("4711", "1 person, at a only", "Only a was"))
-    assert "4711" not in by_http(site, token_for(site, "auditor"))[0].get(here).text
+    assert all(w in officer.get(here).text for w in ("zq471", "1 person, at a only", "Only a was"))
+    assert "zq471" not in by_http(site, token_for(site, "auditor"))[0].get(here).text
 
 
 def test_a_private_models_request_waits_for_the_pipeline_and_others_wait_behind_it(
