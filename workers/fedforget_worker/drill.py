@@ -104,10 +104,9 @@ def _holdout(drill: Drill, files: Files, federation: Federation) -> Iterator[Fin
         yield Finding(topic="hold-out", status="problem" if is_fatal else "warning", detail=detail)
         return
     records, people = files.records_and_people(stored.blob, federation.network.near)
-    has_many_labels = spec.task in {"segmentation", "causal-lm"}
     fewest, ample = (
         (FEWEST_OF_MANY_LABELS, AMPLE_OF_MANY_LABELS)
-        if has_many_labels
+        if spec.has_many_labels
         else (FEWEST_LABELS, AMPLE_LABELS)
     )
     rarest = int(records.labels.bincount(minlength=spec.record_classes).min())

@@ -15,7 +15,7 @@ from fedforget_server.core.paging import PagingDep
 from fedforget_server.core.storage.transfers import TransferDep
 from fedforget_server.erasures import drills
 from fedforget_server.registry.models import get_model, head_id, visible_to
-from fedforget_server.registry.tables.models import Model
+from fedforget_server.registry.tables.models import ONLINE_WITHIN, Model
 
 router = pages.page_router()
 
@@ -52,7 +52,7 @@ def model_page(
         nodes=nodes[skip : skip + NODES_SHOWN],
         older=skip + NODES_SHOWN if len(nodes) > skip + NODES_SHOWN else None,
         clients=clients.list_clients(model, visitor.caller, backend, paging),
-        online_since=now() - readiness.ONLINE_WITHIN,
+        online_since=now() - ONLINE_WITHIN,
     )
 
 

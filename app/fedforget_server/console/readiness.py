@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import timedelta
 
 from sqlalchemy.orm import Session
 
@@ -11,15 +10,11 @@ from fedforget.protocol.api.drills import CheckOut
 from fedforget.protocol.api.models import ModelOut
 from fedforget.protocol.spec import listed
 from fedforget_server.console.wording import on_screen
-from fedforget_server.core.database import now
 from fedforget_server.erasures.preflight import why_sites_may_not_train
 from fedforget_server.erasures.reports.words import count_of, sentence_case
 from fedforget_server.registry import clients, datasets
 from fedforget_server.registry.models import get_model
-from fedforget_server.registry.tables.models import Client
 from fedforget_server.sites.orders import remote_clients
-
-ONLINE_WITHIN = timedelta(seconds=30)
 
 
 @dataclass(frozen=True)
@@ -86,11 +81,7 @@ def _sites(db: Session, model: ModelOut) -> Iterator[Need]:
         yield Need("Sites", False, f"No uploaded records and no agent for {listed(lacking)}.")
     else:
         yield Need("Sites", True, f"{len(hosted)} hosted, {len(remote)} remote.")
-    if offline := sorted(name for name in remote if not _is_online(known[name])):
+    if offline := sorted(name for name in remote if not known[name].is_online):
         yield Need("Agents online", False, f"Not heard from lately: {listed(offline)}.")
     elif remote:
         yield Need("Agents online", True, f"{len(remote)} of {len(remote)}.")
-
-
-def _is_online(client: Client) -> bool:
-    return client.agent_seen_at is not None and now() - client.agent_seen_at < ONLINE_WITHIN

@@ -18,7 +18,6 @@ from fedforget_server.sites import orders
 from fedforget_server.sites.tables import SiteWork
 
 LONGEST_WAIT = 5.0
-ONLINE_WITHIN = timedelta(seconds=30)
 ABANDONED_AFTER = timedelta(minutes=1)
 
 
@@ -30,7 +29,7 @@ def ask(
         sent = {
             new_id("work"): client.name
             for client in clients.require(db, model_name, names)
-            if client.agent_seen_at and now() - client.agent_seen_at < ONLINE_WITHIN
+            if client.is_online
         }
         stored = orders.ORDER.dump_python(order, mode="json")
         for work_id, name in sent.items():

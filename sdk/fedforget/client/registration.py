@@ -16,7 +16,7 @@ from fedforget.ml.models.records import each_input
 from fedforget.ml.models.weights import Weights, crc32_of, for_saving, manifest_of, tensors_of
 from fedforget.ml.tasks import task_type
 from fedforget.ml.tasks.base import Batch
-from fedforget.protocol.spec import InputSpec, Manifest, listed
+from fedforget.protocol.spec import TASKS_WITH_CLASSES, InputSpec, Manifest, listed
 
 
 def inputs_from(
@@ -70,7 +70,7 @@ def describe(
         taken = ", ".join(f"{i.name} {i.dtype} records of shape {i.shape}".strip() for i in inputs)
         raise FedforgetError(f"The model does not take {taken}: {error}") from error
     manifest, outputs = _with_roles(net, weights, personal), kind.outputs(returned)
-    has_classes, groups = task in {"multiclass", "binary"}, kind.group_count(outputs)
+    has_classes, groups = task in TASKS_WITH_CLASSES, kind.group_count(outputs)
     described = {
         "input_shape": list(inputs[0].shape),
         "input_dtype": "float32" if inputs[0].dtype == "float32" else "int64",

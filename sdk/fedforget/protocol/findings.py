@@ -9,6 +9,7 @@ Verdict = Literal["passed", "failed", "inconclusive"]
 SubjectKind = Literal["client", "class", "probe", "start"]
 MeasuredOn = Literal["hold-out", "retained records"]
 ClassMeasure = Literal["recall", "ranking", "overlap"]
+CLASS_MEASURES = {"recall": "recall", "ranking": "AUROC", "overlap": "Dice"}
 Outcome = Literal["cleared", "remains", "unclear", "no-signal", "reported"]
 
 
@@ -20,6 +21,10 @@ class Measure:
     higher_is_better: bool = True
     # False: it runs from 0 to 1, and a loss is in points. True: a loss is a share of the original.
     is_relative: bool = False
+
+    def is_a_fall(self, drop: float) -> bool:
+        """A drop is quality lost. Where lower is better, the measure then rises."""
+        return (drop > 0) == self.higher_is_better
 
 
 ACCURACY = Measure("accuracy")

@@ -68,8 +68,7 @@ class RecordIndex:
         subjects: Sequence[str] | None = None,
         were_row_numbers: bool = False,
     ) -> None:
-        self.subject_marks = [subject_mark(key, subject) for subject in subjects or ()]
-        self._key, self._ids, self._read = key, ids, read
+        self._key, self._ids, self._read, self._subjects = key, ids, read, subjects or ()
         self.has_row_numbers = were_row_numbers or all(n == str(row) for row, n in enumerate(ids))
 
     @cached_property
@@ -88,6 +87,10 @@ class RecordIndex:
                 "reading, so a forgotten one cannot be recognised. Give them ids of their own"
             )
         return list(fingerprints(self._key, self._read())) if self.first_rows else []
+
+    @cached_property
+    def subject_marks(self) -> list[str]:
+        return [subject_mark(self._key, subject) for subject in self._subjects]
 
     @cached_property
     def _by_name(self) -> dict[str, int]:
@@ -115,9 +118,7 @@ class RecordIndex:
     def binding(self, names: Collection[str]) -> Binding:
         marks = self.bind(names)
         counts = {name: len(self.rows_of(name)) for name in marks}
-        return Binding(
-            marks, self.has_row_numbers, self.first_rows, counts, bool(self.subject_marks)
-        )
+        return Binding(marks, self.has_row_numbers, self.first_rows, counts, bool(self._subjects))
 
     def bind(self, names: Collection[str]) -> Bound:
         """The marks of those of these records and people that are here."""

@@ -10,6 +10,7 @@ from fedforget.protocol.fields import Strict, setting
 BUILT_IN_ARCHITECTURES = ("cnn", "allcnn", "resnet18-cifar", "resnet8", "mlp")
 TORCHVISION_PREFIX = "torchvision/"
 BUILT_IN_TASKS = ("multiclass", "binary", "multilabel", "regression", "segmentation", "causal-lm")
+TASKS_WITH_CLASSES = ("multiclass", "binary")
 
 Dtype = Literal[
     "float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool"
@@ -103,7 +104,12 @@ class ModelSpec(Strict):
     @property
     def has_classes(self) -> bool:
         """Whether each record is of one class."""
-        return self.task in {"multiclass", "binary"}
+        return self.task in TASKS_WITH_CLASSES
+
+    @property
+    def has_many_labels(self) -> bool:
+        """Whether a record has one for each pixel or token."""
+        return self.task in {"segmentation", "causal-lm"}
 
     @property
     def record_classes(self) -> int:

@@ -6,7 +6,6 @@ from typing import Any, Self
 
 from fedforget.protocol.findings import ACCURACY, Measure
 
-CLASS_MEASURES = {"recall": "recall", "ranking": "AUROC", "overlap": "Dice"}
 # By task: what `test_by_class` is measured in, and what its rows are.
 GROUPS = {
     "multiclass": ("recall", "class"),
@@ -57,10 +56,6 @@ class Quality:
 
     def amount(self, drop: float) -> str:
         return percent(abs(drop)) + ("%" if self.measure.is_relative else " points")
-
-    def is_a_fall(self, drop: float) -> bool:
-        """A drop is quality lost. Where lower is better, the measure then rises."""
-        return (drop > 0) == self.measure.higher_is_better
 
     @property
     def score_name(self) -> str:

@@ -10,6 +10,7 @@ from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fedforget.evidence import statements
+from fedforget.protocol.findings import CLASS_MEASURES
 from fedforget_server.erasures.reports import measures, sites, words
 from fedforget_server.erasures.reports.steps import what_ran
 
@@ -67,7 +68,7 @@ def render(envelope: Mapping[str, Any]) -> HTMLResponse:
         models=MODELS,
         tests=TESTS if quality.has_classes else TESTS_WITHOUT_CLASSES,
         quality=quality,
-        class_measures=measures.CLASS_MEASURES,
+        class_measures=CLASS_MEASURES,
         remote_sites=sites.remote_sites(statement.predicate),
         style=STYLE,
         policy=POLICY,

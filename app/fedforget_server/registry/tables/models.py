@@ -1,5 +1,5 @@
 import secrets
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +13,7 @@ from fedforget_server.core.database import Table, new_id, now
 from fedforget_server.core.storage.blobs import Blob
 
 SPEC = TypeAdapter(ModelSpec)
+ONLINE_WITHIN = timedelta(seconds=30)
 
 
 class Model(Table):
@@ -67,3 +68,7 @@ class Client(Table):
     # One hash of the first records of its agent's file: as it is now, and as it was trained on.
     first_rows: Mapped[str | None]
     trained_first_rows: Mapped[str | None]
+
+    @property
+    def is_online(self) -> bool:
+        return self.agent_seen_at is not None and now() - self.agent_seen_at < ONLINE_WITHIN

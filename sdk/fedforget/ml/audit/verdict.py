@@ -3,13 +3,20 @@
 from collections.abc import Mapping, Sequence
 
 from fedforget.ml.audit.rules import MEMBERSHIP_RULES, PROOFS, Subject
-from fedforget.protocol.findings import ACCURACY, Assumption, Check, Measure, Utility, Verdict
+from fedforget.protocol.findings import (
+    ACCURACY,
+    CLASS_MEASURES,
+    Assumption,
+    Check,
+    Measure,
+    Utility,
+    Verdict,
+)
 from fedforget.protocol.spec import listed
 
 # The tests that can find data in weights that are said never to have seen it. An unseen class can
 # stand out to an honest model, so `class-output` is not among them.
 CONTRADICTIONS = {*MEMBERSHIP_RULES, "class-recall", "probe"}
-CLASS_MEASURES = {"recall": "recall", "ranking": "AUROC", "overlap": "Dice"}
 
 
 def decide(
@@ -175,8 +182,7 @@ def _remains(check: Check) -> str:
 
 
 def _change(drop: float, measure: Measure) -> str:
-    has_fallen = (drop > 0) == measure.higher_is_better
-    return f"{'fell' if has_fallen else 'rose'} by {_amount(abs(drop), measure)}"
+    return f"{'fell' if measure.is_a_fall(drop) else 'rose'} by {_amount(abs(drop), measure)}"
 
 
 def _amount(fraction: float, measure: Measure) -> str:

@@ -58,7 +58,7 @@ def holdout_meter(
     if class_weights is not None:
         usable &= class_weights[job.holdout.labels] > 0
     records = job.holdout[usable][:MOST_RECORDS]
-    if job.network.spec.task in {"segmentation", "causal-lm"}:
+    if job.network.spec.has_many_labels:
         fewest = FEWEST_OF_MANY_LABELS
     elif job.network.task.measure != ACCURACY:
         # A site's records say little: these measures go on rising as a model overfits.

@@ -1,7 +1,7 @@
 """What a site's owner lets it send. The agent holds to this whatever a worker asks.
 
-By default that is weights after real training on many records, and scores over groups. The floors
-are measured in docs/sites.md.
+By default that is weights after real training on many records, and scores over groups. What attacks
+read from such answers is in docs/sites.md.
 """
 
 import hashlib
