@@ -51,7 +51,7 @@ class Lockstep:
 
     @cached_property
     def local_steps(self) -> int:
-        return LOCAL_STEPS if self.federation.guarded else 1
+        return LOCAL_STEPS if self.federation.guarded or self.federation.spread else 1
 
     @cached_property
     def _at_the_worker(self) -> Optimizer:

@@ -53,6 +53,7 @@ class Federation:
     trained_on: Mapping[str, float] = field(default_factory=dict)  # in each client's last round
     unseen: Callable[[], frozenset[str]] = frozenset  # marks of the hold-out and probes
     remote: Collection[str] = ()
+    spread: bool = False  # hosted sites are on several workers, so an exchange is dear
     # A remote client that leaves is sent only these weights, unless it is among `trusted_leavers`.
     known_to_leavers: Weights | None = None
     trusted_leavers: Collection[str] = ()
