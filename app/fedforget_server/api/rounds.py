@@ -88,9 +88,9 @@ def commit_round(
 @router.delete("/{number}", status_code=204)
 def abandon_round(slot: SlotDep, backend: BackendDep) -> None:
     """Drop what was staged. A committed round is left as it is."""
-    with backend.write() as db:
+    with backend.write(slot.model.name) as db:
         staging.abandon(db, list(slot.updates(db).values()))
-    backend.blobs.sweep()
+    backend.blobs.sweep(model_name=slot.model.name)
 
 
 @router.get("")

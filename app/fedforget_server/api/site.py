@@ -84,7 +84,7 @@ def heartbeat(_: SiteDep) -> None:
 @router.put("/acknowledgement", status_code=204)
 def acknowledge_exclusions(body: AcknowledgementIn, site: SiteDep, backend: BackendDep) -> None:
     """Say that the site's own training now leaves these out."""
-    with backend.write() as db:
+    with backend.write(site.model) as db:
         [client] = clients.require(db, site.model, [site.client])
         enrolment.acknowledge(db, client, body, site.actor)
 
@@ -92,7 +92,7 @@ def acknowledge_exclusions(body: AcknowledgementIn, site: SiteDep, backend: Back
 @router.put("/data", status_code=204)
 def describe_site_data(body: SiteDataIn, site: SiteDep, backend: BackendDep) -> None:
     """Say which file the agent serves, so that row numbers are never read against another."""
-    with backend.write() as db:
+    with backend.write(site.model) as db:
         enrolment.note_file(clients.require(db, site.model, [site.client])[0], body)
 
 
@@ -138,7 +138,7 @@ def upload_tensors(work_id: Id, site: SiteDep, backend: BackendDep, transfer: Tr
         if strays := [name for name, shape in file.shapes.items() if shapes.get(name) != shape]:
             raise file.refusal(f"{strays[0]} is not one of the model's tensors")
         blob = upload.space.stage(upload)
-        with backend.write() as db:
+        with backend.write(site.model) as db:
             work = site.work(db, work_id)
             if not work.answered:
                 discard(work.tensors)
@@ -147,7 +147,7 @@ def upload_tensors(work_id: Id, site: SiteDep, backend: BackendDep, transfer: Tr
 
 @router.put("/work/{work_id}/reply", status_code=204)
 def reply(work_id: Id, body: ReplyIn, site: SiteDep, backend: BackendDep) -> None:
-    with backend.write() as db:
+    with backend.write(site.model) as db:
         work = site.work(db, work_id)
         if not work.answered:
             work.answered, work.reply = True, body.model_dump(mode="json")

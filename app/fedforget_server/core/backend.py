@@ -52,9 +52,9 @@ class Backend:
         # Threads beyond those that wait on a network only fight over the interpreter.
         self._lookups = ThreadPoolExecutor(1 if self.database.is_sqlite else 4, "lookup")
 
-    def write(self) -> AbstractContextManager[Session]:
+    def write(self, model_name: str | None = None) -> AbstractContextManager[Session]:
         self.reserve.release_if_full()
-        return self.database.write()
+        return self.database.write(model_name)
 
     async def look_up(self, read: Callable[[], Value]) -> Value:
         """For the brief reads that every call and every poll makes."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import secrets
+import zlib
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
@@ -24,7 +25,9 @@ from sqlalchemy.orm import DeclarativeBase, Session
 
 from fedforget_server.core.signals import Signals
 
-WRITER_LOCK = 0x66656466
+# Postgres's advisory locks, in the order that they are taken. A model's is a pair of keys, and
+# Postgres keeps pairs apart from single keys.
+WRITER_LOCK, MODEL_LOCK, LOG_LOCK = 0x66656466, 0x66656467, 0x66656468
 
 
 def now() -> datetime:
@@ -68,12 +71,30 @@ class Table(DeclarativeBase):
     }
 
 
-class Database:
-    """Writers take turns, on both databases.
+class _Writer(Session):
+    pass
 
-    Nearly every write appends to the hash chain, which is serial anyway. So one lock for the whole
-    transaction costs little, and no rule in the services has to think about races. Keep slow work,
-    such as moving tensors, outside `write`.
+
+@event.listens_for(_Writer, "before_flush")
+def _keep_to_its_model(db: Session, *_: object) -> None:
+    if (own := db.info["model"]) is not None:
+        for row in (*db.new, *db.dirty, *db.deleted):
+            if (other := getattr(row, "model_name", None)) not in {own, None}:
+                raise RuntimeError(f'A writer of "{own}" changed a row of "{other}".')
+
+
+def lock_the_log(db: Session) -> None:
+    """Until the commit, so that events commit in the order of their numbers."""
+    if db.info.pop("shares_the_log", False):
+        db.flush()  # others need not wait while the rows so far are written
+        db.connection().exec_driver_sql(f"SELECT pg_advisory_xact_lock({LOG_LOCK})")
+
+
+class Database:
+    """Writers of one model take turns, so no rule about a model has to think about races.
+
+    A writer that names no model waits for all the others, and they for it. On SQLite, every writer
+    does. Keep slow work, such as moving tensors, outside `write`.
     """
 
     def __init__(self, url: str) -> None:
@@ -87,6 +108,8 @@ class Database:
             max_overflow=40,
             pool_pre_ping=not self.is_sqlite,
             hide_parameters=True,
+            # A writer has to see what was committed while it waited for a lock.
+            isolation_level=None if self.is_sqlite else "READ COMMITTED",
         )
         if self.is_sqlite:
             event.listen(self.engine, "connect", _configure_sqlite)
@@ -104,24 +127,22 @@ class Database:
                 yield db
 
     @contextlib.contextmanager
-    def write(self) -> Iterator[Session]:
-        with self._locked() as connection, Session(connection, expire_on_commit=False) as db:
+    def write(self, model_name: str | None = None) -> Iterator[Session]:
+        """With `model_name`, it may change only that model's rows, and append to the log."""
+        info = {"model": model_name, "shares_the_log": not (model_name is None or self.is_sqlite)}
+        with (
+            self._locked(model_name) as connection,
+            _Writer(connection, expire_on_commit=False, info=info) as db,
+        ):
             yield db
             db.flush()
             self.signals.before_commit(db)
         self.signals.after_commit(db)
 
     @contextlib.contextmanager
-    def _locked(self) -> Iterator[Connection]:
+    def _locked(self, model_name: str | None = None) -> Iterator[Connection]:
         with self.engine.begin() as connection:
-            if self.is_sqlite:
-                connection.exec_driver_sql("BEGIN IMMEDIATE")
-            else:
-                # A frozen process must not keep the lock.
-                connection.exec_driver_sql(
-                    "SELECT set_config('idle_in_transaction_session_timeout', '20s', true), "
-                    f"pg_advisory_xact_lock({WRITER_LOCK})"
-                )
+            connection.exec_driver_sql("BEGIN IMMEDIATE" if self.is_sqlite else _lock(model_name))
             yield connection
 
     def migrate(self, put_object: Callable[[str, bytes], None]) -> None:
@@ -137,6 +158,18 @@ class Database:
         if self.is_sqlite:  # its write-ahead log may still hold what was moved
             with self.engine.connect() as connection:
                 connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
+
+
+def _lock(model_name: str | None) -> str:
+    # A frozen process must not keep its locks.
+    limit = "set_config('idle_in_transaction_session_timeout', '20s', true)"
+    if model_name is None:
+        return f"SELECT {limit}, pg_advisory_xact_lock({WRITER_LOCK})"
+    key = zlib.crc32(model_name.encode()) >> 1  # two models that share one only take turns
+    return (
+        f"SELECT {limit}, pg_advisory_xact_lock({MODEL_LOCK}, {key}) "
+        f"FROM pg_advisory_xact_lock_shared({WRITER_LOCK})"
+    )
 
 
 def _configure_sqlite(connection: Any, _: object) -> None:

@@ -56,20 +56,20 @@ class LeasedJob:
             return db.scalar(known.options(undefer(Checkpoint.fingerprint)).limit(1))
 
     def report_progress(self, stage: str, progress: float) -> None:
-        with self.backend.write() as db:
+        with self.backend.write(self.model.name) as db:
             job = self.lease.job(db)
             job.stage, job.progress = stage, max(job.progress, progress)
 
     def keep_for_sites(self, name: str, blob: Blob) -> None:
         """Weights that go with an order. They may hold anything, and are never reused."""
         step = Step(clients=[ANYONE])
-        with self.backend.write() as db:
+        with self.backend.write(self.model.name) as db:
             artifacts.save(
                 db, self.lease.job(db), "site input", name, blob, step, for_this_job=True
             )
 
     def drop_artifacts(self, blobs: Collection[Blob]) -> None:
-        with self.backend.write() as db:
+        with self.backend.write(self.model.name) as db:
             artifacts.drop(db, blobs)
 
     def recorded_update(self, client: str, *, latest: bool) -> RecordedUpdate | None:
@@ -86,7 +86,7 @@ class LeasedJob:
         return None
 
     def note_replays(self, by_client: Mapping[str, dict[str, Any]]) -> None:
-        with self.backend.write() as db:
+        with self.backend.write(self.model.name) as db:
             self.lease.job(db)
             for client in clients.require(db, self.model.name, by_client):
                 client.replayed = by_client[client.name]
@@ -105,7 +105,7 @@ class Drill(LeasedJob):
     def publish(
         self, findings: list[Finding], recipe: str, seconds_per_example: float | None
     ) -> None:
-        with self.backend.write() as db:
+        with self.backend.write(self.model.name) as db:
             job = self.lease.job(db)
             job.seconds_per_example, job.progress = seconds_per_example, 1
             options = preflight.preflight(db, self.plan, "auto", AutoParameters()).methods

@@ -8,7 +8,7 @@ from sqlalchemy import insert, select
 from sqlalchemy.orm import Session
 
 from fedforget.evidence import chain
-from fedforget_server.core.database import now
+from fedforget_server.core.database import lock_the_log, now
 from fedforget_server.core.storage.blobs import keep
 from fedforget_server.log.notes import Note
 from fedforget_server.log.tables import Event, EventClient, EventNote
@@ -43,6 +43,7 @@ def record(
     The log outlives a purge. `clients` are pseudonyms, and `details` hold only ids, hashes and
     numbers. Anything that a user wrote goes in `note`.
     """
+    lock_the_log(db)
     last_seq, last_hash, last_time = db.execute(_LAST).first() or (0, chain.GENESIS, "")
     seq = last_seq + 1
     if note is not None:

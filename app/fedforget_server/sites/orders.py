@@ -30,7 +30,7 @@ def note_contact(backend: Backend, model_name: str, client: str) -> None:
     with backend.read() as db:
         seen_at = clients.require(db, model_name, [client])[0].agent_seen_at
     if seen_at is None or now() - seen_at > SEEN_PRECISION:
-        with backend.write() as db:
+        with backend.write(model_name) as db:
             clients.require(db, model_name, [client])[0].agent_seen_at = now()
 
 

@@ -25,7 +25,7 @@ def ask(
     backend: Backend, model_name: str, names: Collection[str], order: Order
 ) -> dict[str, Summary]:
     """The answers of those that are online, and quick."""
-    with backend.write() as db:
+    with backend.write(model_name) as db:
         sent = {
             new_id("work"): client.name
             for client in clients.require(db, model_name, names)
@@ -40,7 +40,7 @@ def ask(
     try:
         replies = _replies(backend, list(sent))
     finally:
-        with backend.write() as db:
+        with backend.write(model_name) as db:
             for work in db.scalars(select(SiteWork).where(SiteWork.id.in_(sent))):
                 orders.remove(db, work)
     return {name: reply.summary for name, reply in replies.items() if reply.summary}

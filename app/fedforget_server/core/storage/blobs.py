@@ -10,7 +10,7 @@ import fcntl
 import os
 import shutil
 import tempfile
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import datetime, timedelta
@@ -87,18 +87,23 @@ class Blobs:
             with contextlib.suppress(BlockingIOError, FileNotFoundError), _locked(folder):
                 shutil.rmtree(folder)
 
-    def sweep(self, keys: Iterable[str] | None = None) -> None:
-        """Delete what has expired: of `keys`, or of all."""
-        expired = select(Blob.key).where(Blob.expires_at <= now())
+    def sweep(self, keys: Iterable[str] | None = None, *, model_name: str | None = None) -> None:
+        """Delete what has expired: of `keys`, of one model, or of all."""
+        expired = select(Blob.key, Blob.model_name).where(Blob.expires_at <= now())
+        if model_name is not None:
+            expired = expired.filter_by(model_name=model_name)
         with self.database.read() as db:
-            found = set(db.scalars(expired))
-        doomed = sorted(found if keys is None else found.intersection(keys))
-        for start in range(0, len(doomed), 500):
-            batch = doomed[start : start + 500]
-            for key in batch:
-                self.store.delete(key)
-            with self.database.write() as db:
-                db.execute(delete(Blob).where(Blob.key.in_(batch)))
+            owners = {key: owner for key, owner in db.execute(expired)}  # noqa: C416
+        doomed = defaultdict[str, list[str]](list)
+        for key in sorted(owners if keys is None else owners.keys() & set(keys)):
+            doomed[owners[key]].append(key)
+        for owner, own in doomed.items():
+            for start in range(0, len(own), 500):
+                batch = own[start : start + 500]
+                for key in batch:
+                    self.store.delete(key)
+                with self.database.write(owner) as db:
+                    db.execute(delete(Blob).where(Blob.key.in_(batch)))
 
 
 class Workspace:
@@ -154,7 +159,7 @@ class Workspace:
             for _ in range(count)
         ]
         if rows:
-            with self._blobs.database.write() as db:
+            with self._blobs.database.write(self._model_name) as db:
                 db.execute(insert(Blob), rows)
         blobs = [Blob(**row) for row in rows]
         self._staged += [blob.key for blob in blobs]
@@ -185,7 +190,7 @@ class Workspace:
         try:
             self._blobs.store.delete(blob.key)
         except Exception:
-            with self._blobs.database.write() as db:
+            with self._blobs.database.write(self._model_name) as db:
                 discard(db.merge(blob))  # with a row again, the next sweep deletes it
             raise
 
@@ -196,6 +201,6 @@ class Workspace:
         with self._blobs.database.read() as db:
             if db.scalars(unkept).first() is None:
                 return
-        with self._blobs.database.write() as db:
+        with self._blobs.database.write(self._model_name) as db:
             discard(*db.scalars(unkept))
         self._blobs.sweep(self._staged)
