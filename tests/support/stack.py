@@ -16,6 +16,15 @@ from tests.support.checks import need
 from tests.support.processes import Process, free_port, wait_until
 
 
+def lock_waiters(backend):
+    """How many transactions of this database wait for an advisory lock."""
+    with backend.database.engine.connect() as connection:
+        return connection.exec_driver_sql(
+            "SELECT count(*) FROM pg_stat_activity "
+            "WHERE datname = current_database() AND wait_event = 'advisory'"
+        ).scalar()
+
+
 class Stack(contextlib.AbstractContextManager):
     def __init__(self):
         need("initdb", "postgres", "redis-server", "minio")

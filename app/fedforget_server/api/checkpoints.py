@@ -64,7 +64,9 @@ def download_checkpoint(
     transfer: TransferDep,
     frozen: WithFrozen = True,
 ) -> Response:
-    with backend.write() as db:
+    with backend.read() as db:
+        model_name = checkpoints.get_checkpoint(db, checkpoint_id).model_name
+    with backend.write(model_name) as db:
         checkpoint = checkpoints.get_checkpoint(db, checkpoint_id)
         file = checkpoints.record_download(db, checkpoint, caller, with_frozen=frozen)
     return transfer.send(file, checkpoint_id)

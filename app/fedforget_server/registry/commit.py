@@ -68,7 +68,7 @@ def commit(backend: Backend, slot: Slot, body: RoundIn, actor: str) -> Round:
                 if repeated := _repeated(db, slot, body):
                     return repeated
             raise
-        with backend.write() as db:
+        with backend.write(slot.model.name) as db:
             if repeated := _repeated(db, slot, body):
                 return repeated
             current = _gather(db, slot, body)
@@ -77,7 +77,7 @@ def commit(backend: Backend, slot: Slot, body: RoundIn, actor: str) -> Round:
                     "round-changed", "The round's files changed during its commit. Commit it again."
                 )
             committed = _publish(db, slot, body, current, folded, whole, actor)
-    backend.blobs.sweep()
+    backend.blobs.sweep(model_name=slot.model.name)
     return committed
 
 

@@ -92,7 +92,7 @@ def stage(
         base = slot.check_open(db, [client] if upload else [])
         ways_back = [] if trusted_by else get_model(db, slot.model.name).ways_back
     blob = _store(slot, client, upload, kind, base, ways_back) if upload else None
-    with backend.write() as db:
+    with backend.write(slot.model.name) as db:
         if repeated := _repeated(db, slot, client, examples, sha256):
             return repeated
         slot.check_open(db, [client] if upload else [])
