@@ -4,10 +4,12 @@ What it sends is what `fedforget.protocol.orders` lists, as far as its own polic
 """
 
 import contextlib
+import json
 import logging
 import threading
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ from torch.utils.data import Dataset
 
 from fedforget.client.tensors import record_ids
 from fedforget.client.transport import WORTH_RETRYING, Transport, path_of
-from fedforget.errors import FedforgetError, ServiceError, UnreachableError
+from fedforget.errors import FedforgetError, ServiceError, UnreachableError, VerificationError
 from fedforget.ml.federation.sites.policy import GuardedSite, RefusedError
 from fedforget.ml.models.devices import is_spoiled
 from fedforget.ml.models.network import Network, allowed_architectures
@@ -26,6 +28,7 @@ from fedforget.protocol.api.sites import Enrolment, ReplyIn, Work
 from fedforget.protocol.orders import Replay, TrainingOrder
 from fedforget.protocol.spec import listed
 from fedforget.site_data import Collate, records_of
+from fedforget.site_inputs import FetchedInputs
 from fedforget.site_log import SiteLog, default_path
 
 logger = logging.getLogger(__name__)
@@ -83,7 +86,7 @@ class SiteAgent:
         data = {"records": len(records), "first_rows": self._site.index.first_rows}
         self._transport.call("PUT", "/site/data", data)
         self._job_id: str | None = None
-        self._inputs: dict[str, Weights] = {}  # those of the last order, by hash
+        self._inputs = FetchedInputs()
 
     def _enrolment(self) -> Enrolment:
         return Enrolment.model_validate(self._transport.call("GET", "/site"))
@@ -130,57 +133,58 @@ class SiteAgent:
         if work.job_id not in {None, self._job_id}:
             self._start_afresh(work.job_id)
         with self._heartbeat():
-            inputs = self._fetch_inputs(work, path)
             try:
-                answer = self._carry_out(work, path, inputs)
+                self._answer(work, path)
             except UnreachableError:
                 raise
             except Exception as error:
                 if isinstance(error, ServiceError) and error.status in {404, *WORTH_RETRYING}:
                     raise
                 logger.exception("The order %s failed", work.order.op)
-                # Another error's message might quote a record.
-                told = str(error) if isinstance(error, FedforgetError) else type(error).__name__
                 self.log.note_nothing(
                     work.job_id, work.order, f"it failed ({type(error).__name__})"
                 )
-                answer = ReplyIn(error=f"{told[:1000]} (the site's own log has more).")
-            self._transport.call("PUT", f"{path}/reply", answer.model_dump(mode="json"))
+                self._reply(path, _told_of(error))
         if is_spoiled(self._site.network.device):
             raise FedforgetError("The GPU had a fault, which only a new process clears. Restart.")
         return True
 
     def _start_afresh(self, job_id: str | None) -> None:
         """No weights or features outlive their job."""
-        self._job_id, self._inputs = job_id, {}
+        self._job_id, self._inputs = job_id, FetchedInputs()
         self._site.forget_the_job()
 
-    def _fetch_inputs(self, work: Work, path: str) -> dict[str, Weights]:
-        self._inputs = {
-            sha256: self._inputs.get(sha256)
-            or for_computing(
-                load(self._transport.read(path + path_of("inputs", name))),
-                self._site.network.device,
-            )
-            for name, sha256 in work.inputs.items()
-        }
-        return {name: self._inputs[sha256] for name, sha256 in work.inputs.items()}
+    def _fetch(self, path: str, name: str) -> Weights:
+        content = self._transport.read(path + path_of("inputs", name))
+        return for_computing(load(content), self._site.network.device)
 
-    def _carry_out(self, work: Work, path: str, inputs: dict[str, Weights]) -> ReplyIn:
+    def _fetch_inputs(self, work: Work, path: str) -> dict[str, Weights]:
+        return self._inputs.weights(work.inputs, partial(self._fetch, path))
+
+    def _answer(self, work: Work, path: str) -> None:
+        order = self._inputs.with_all_marks(work.order, work.inputs, partial(self._fetch, path))
+        inputs = self._fetch_inputs(work, path)
         try:
             # A recipe decides what an ordinary round exposes, so the site's owner has to accept it.
-            uses_it = isinstance(work.order, TrainingOrder | Replay)
+            uses_it = isinstance(order, TrainingOrder | Replay)
             if uses_it and work.recipe != self._site.network.spec.training:
                 raise RefusedError("the model's recipe has changed. Restart its agent to accept it")
-            reply = self._site.carry_out(work.order, inputs)
+            reply = self._site.carry_out(order, inputs)
         except RefusedError as refusal:
-            self.log.note_nothing(work.job_id, work.order, str(refusal))
-            return ReplyIn(error=f"{refusal}.")
+            self.log.note_nothing(work.job_id, order, str(refusal))
+            self._reply(path, ReplyIn(error=f"{refusal}."))
+            return
         tensors = save(for_saving(reply.weights)) if reply.weights else b""
-        self.log.note_answer(work.job_id, work.order, reply, tensors)
+        self.log.note_answer(work.job_id, order, reply, tensors)
+        answer = ReplyIn(summary=reply.summary)
         if tensors:
-            self._transport.upload("PUT", f"{path}/tensors", tensors)
-        return ReplyIn(summary=reply.summary)
+            summary = json.dumps(answer.model_dump(mode="json")["summary"])
+            self._transport.upload("PUT", f"{path}/tensors", tensors, {"X-Summary": summary})
+        else:
+            self._reply(path, answer)
+
+    def _reply(self, path: str, answer: ReplyIn) -> None:
+        self._transport.call("PUT", f"{path}/reply", answer.model_dump(mode="json"))
 
     @contextlib.contextmanager
     def _heartbeat(self) -> Iterator[None]:
@@ -196,6 +200,15 @@ class SiteAgent:
             yield
         finally:
             done.set()
+
+
+def _told_of(error: Exception) -> ReplyIn:
+    is_ours = isinstance(error, FedforgetError)
+    told = str(error) if is_ours else type(error).__name__  # another's message might quote a record
+    return ReplyIn(
+        error=f"{told[:1000]} (the site's own log has more).",
+        may_pass=not is_ours or isinstance(error, ServiceError | VerificationError),
+    )
 
 
 def _check(records: int, ids: list[str], subjects: list[str] | None) -> None:

@@ -18,6 +18,7 @@ from fedforget_server.erasures.assignments import Assignment, LeasedJob, file_of
 from fedforget_worker.cache import StoredCache
 from fedforget_worker.files import Files
 from fedforget_worker.given import assumptions_of
+from fedforget_worker.hosted_sites import hosted_site
 from fedforget_worker.progress import ProgressReporter
 from fedforget_worker.remote_sites import Dispatcher, RemoteSite
 
@@ -46,7 +47,7 @@ def federation_of(
     remote = plan.remote & wanted - plan.hosted.keys()
     sites: dict[str, Site] = {name: RemoteSite(dispatcher, name) for name in remote}
     for name in plan.hosted.keys() & wanted:
-        sites[name] = files.hosted_site(plan.hosted[name].blob, network)
+        sites[name] = hosted_site(plan.hosted[name].blob, files, dispatcher, network)
     return Federation(
         network,
         sites,

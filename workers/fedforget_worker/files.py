@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from safetensors.torch import load_file
@@ -20,7 +21,10 @@ from fedforget.protocol.marks import subject_mark
 from fedforget.protocol.spec import Manifest, parameter_names
 from fedforget_server.core.storage import tensor_files
 from fedforget_server.core.storage.blobs import Blob, Workspace
+from fedforget_server.core.storage.hashed import Hashed
 from fedforget_server.erasures.assignments import Model, Plan, RecordsFile, add_file
+
+Hosted = TypeVar("Hosted", bound=LocalSite)
 
 
 def _as_array(tensor: Tensor) -> tensor_files.Array:
@@ -58,10 +62,10 @@ class Files:
             people = [subject_mark(self.model.id_key, subject) for subject in subjects]
             return self._records_in(path, place), people
 
-    def hosted_site(self, blob: Blob, network: Network) -> LocalSite:
+    def hosted_site(self, blob: Blob, network: Network, kind: type[Hosted]) -> Hosted:
         with self.space.open(blob, check_hash=True) as path:
             file, records = RecordsFile(path, network.spec), self._records_in(path, network.near)
-            return LocalSite(
+            return kind(
                 network,
                 records,
                 file.ids,
@@ -98,6 +102,9 @@ class Files:
                 add_file(tensor_files.TensorFile(path), by_name)
         return total.to(self.device)
 
-    def stage(self, weights: Weights) -> Blob:
+    def write(self, weights: Weights) -> Hashed:
         arrays = {name: _as_array(tensor) for name, tensor in weights.items()}
-        return self.space.stage(tensor_files.write(arrays, self.space.new_file()))
+        return tensor_files.write(arrays, self.space.new_file())
+
+    def stage(self, weights: Weights) -> Blob:
+        return self.space.stage(self.write(weights))

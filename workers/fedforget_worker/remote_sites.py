@@ -1,8 +1,13 @@
 """Sites whose data stays with them. Orders and replies pass through the database and the store."""
 
+import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
 
 from fedforget.errors import FedforgetError
 from fedforget.ml.federation.sites.base import Inputs, Reply, SiteAbsentError
@@ -12,18 +17,25 @@ from fedforget.protocol.marks import is_well_formed
 from fedforget.protocol.orders import Bind, Binding, Order
 from fedforget_server.core.database import new_id
 from fedforget_server.core.storage.blobs import Blob
-from fedforget_server.erasures.assignments import LeasedJob
+from fedforget_server.erasures.assignments import LeasedJob, Outgoing
 from fedforget_worker.files import Files
+from fedforget_worker.site_inputs import SiteInputs
+
+PAUSES = (0.0, 1.0, 4.0)  # before each repeat of an order that met an error which may pass
+READ_AHEAD = 4  # replies
+
+_readers = ThreadPoolExecutor(READ_AHEAD, "replies")
 
 
 class Dispatcher:
-    """Serves all of a job's remote sites, so that weights sent to many are stored once."""
+    """Serves all of a job's remote sites, so that an exchange leaves in one transaction."""
 
-    def __init__(self, assignment: LeasedJob, files: Files) -> None:
-        self._assignment, self._files = assignment, files
-        # By id(), which holding the weights keeps valid.
-        self._stored: dict[int, tuple[Weights, Blob]] = {}
-        self.absent: set[str] = set()
+    def __init__(self, job: LeasedJob, files: Files) -> None:
+        self._orders, self._files, self._inputs = job.orders, files, SiteInputs(job, files)
+        self._unsent: dict[str, tuple[str, Order, Inputs]] = {}
+        self._sent: dict[str, Outgoing] = {}  # in the order in which they will be waited for
+        self._reading: dict[str, Future[Weights]] = {}
+        self.absent = job.orders.absent
         self.asked: dict[str, Counter[str]] = {}  # by client, the kinds of order
 
     def bind(self, client: str, names: frozenset[str]) -> tuple[Binding, int] | None:
@@ -33,39 +45,55 @@ class Dispatcher:
         try:
             summary = self.begin(client, Bind(names=names), {})().summary
         except SiteAbsentError:
-            self.absent.add(client)
             return None
         if not (summary.binding and is_well_formed(summary.binding.marks)):
             raise FedforgetError(f'Site "{client}" is faulty: it did not give its records\' marks.')
         return summary.binding, summary.examples
 
     def begin(self, client: str, order: Order, inputs: Inputs) -> Callable[[], Reply]:
-        orders = self._assignment.orders
-        sent = orders.send(client, order, self._store(inputs))
+        work_id = new_id("work")
+        self._unsent[work_id] = client, order, inputs
+        return partial(self._reply, work_id)
 
-        def reply() -> Reply:
-            work = orders.wait(sent)
-            weights = self._files.weights(work.tensors) if work.answered and work.tensors else {}
-            orders.remove(work)
-            if not work.answered:
-                raise SiteAbsentError(client)
+    def send(self) -> None:
+        """All that has been begun. It has to be called before anything slow."""
+        if not self._unsent:
+            return
+        unsent, self._unsent = self._unsent, {}
+        travelling = self._inputs.store((order, inputs) for _, order, inputs in unsent.values())
+        batch = {
+            work_id: Outgoing(client, order, files, work_id)
+            for (work_id, (client, *_)), (order, files) in zip(
+                unsent.items(), travelling, strict=True
+            )
+        }
+        self._orders.send(batch.values())
+        self._sent |= batch
+
+    def _reply(self, work_id: str) -> Reply:
+        self.send()
+        sent, pauses = self._sent.pop(work_id), list(PAUSES)
+        while work := self._orders.wait(sent.id, on_waiting=torch.cuda.empty_cache):
             answer = ReplyIn.model_validate(work.reply)
-            if answer.summary is None:
-                raise FedforgetError(f'Site "{client}" could not do its part: {answer.error}')
-            return Reply(answer.summary, weights)
+            if summary := answer.summary:
+                if census := summary.census:
+                    self._orders.files[sent.client] = census.first_rows, census.records
+                return Reply(summary, self._weights(work.id, work.tensors))
+            if not (answer.may_pass and pauses):
+                raise FedforgetError(f'Site "{sent.client}" could not do its part: {answer.error}')
+            time.sleep(pauses.pop(0))
+            sent = replace(sent, id=new_id("work"))
+            self._orders.send([sent])
+        raise SiteAbsentError(sent.client)
 
-        return reply
-
-    def _store(self, inputs: Inputs) -> dict[str, Blob]:
-        """An exchange ends before the next begins, so what this one does not use can go."""
-        if done_with := self._stored.keys() - set(map(id, inputs.values())):
-            self._assignment.drop_artifacts([self._stored.pop(key)[1] for key in done_with])
-        for weights in inputs.values():
-            if id(weights) not in self._stored:
-                blob, name = self._files.stage(weights), new_id("input")
-                self._assignment.keep_for_sites(name, blob)
-                self._stored[id(weights)] = weights, blob
-        return {name: self._stored[id(weights)][1] for name, weights in inputs.items()}
+    def _weights(self, work_id: str, blob: Blob | None) -> Weights:
+        """The next replies that have come are fetched meanwhile."""
+        own = self._reading.pop(work_id, None)
+        for later in list(self._sent)[:READ_AHEAD]:
+            work = self._orders.arrived.get(later)
+            if work and work.tensors and later not in self._reading:
+                self._reading[later] = _readers.submit(self._files.weights, work.tensors)
+        return own.result() if own else self._files.weights(blob) if blob else {}
 
 
 @dataclass(frozen=True)

@@ -4,18 +4,20 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Response
+from anyio import to_thread
+from fastapi import APIRouter, Depends, Header, Response
+from pydantic import Json
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from fedforget.protocol.api.common import Id
 from fedforget.protocol.api.sites import AcknowledgementIn, Enrolment, ReplyIn, SiteDataIn, Work
+from fedforget.protocol.orders import Summary
 from fedforget_server.access.callers import Agent
 from fedforget_server.core.backend import Backend, BackendDep
 from fedforget_server.core.polling import Wait, poll
 from fedforget_server.core.problems import NotFoundError
-from fedforget_server.core.signals import announce
-from fedforget_server.core.storage.blobs import Blob, discard, keep
+from fedforget_server.core.storage.blobs import Blob
 from fedforget_server.core.storage.tensor_files import TensorFile
 from fedforget_server.core.storage.transfers import GIVES_TENSORS, TAKES_TENSORS, TransferDep
 from fedforget_server.core.storage.weights import largest_upload
@@ -39,10 +41,11 @@ class ThisSite:
         return orders.get_work(db, work_id, self.model, self.client)
 
 
-def _this_site(caller: Agent, backend: BackendDep) -> ThisSite:
+async def _this_site(caller: Agent, backend: BackendDep) -> ThisSite:
     assert caller.models
     assert caller.client
-    orders.note_contact(backend, caller.models[0], caller.client)
+    if orders.is_contact_due(caller.models[0], caller.client):
+        await to_thread.run_sync(orders.note_contact, backend, caller.models[0], caller.client)
     return ThisSite(caller.id, caller.models[0], caller.client)
 
 
@@ -128,8 +131,14 @@ def download_input(
 
 
 @router.put("/work/{work_id}/tensors", status_code=204, **TAKES_TENSORS)
-def upload_tensors(work_id: Id, site: SiteDep, backend: BackendDep, transfer: TransferDep) -> None:
-    """The weights that go with a reply. Only the worker can read them, and only during the job."""
+def reply_with_weights(
+    work_id: Id,
+    site: SiteDep,
+    x_summary: Annotated[Json[Summary], Header(description="The reply's `summary`, as JSON.")],
+    backend: BackendDep,
+    transfer: TransferDep,
+) -> None:
+    """A whole reply, in one call. Only the worker can read the weights, and only during the job."""
     with backend.read() as db:
         site.work(db, work_id)
         manifest = get_model(db, site.model).spec.exchanged
@@ -139,16 +148,11 @@ def upload_tensors(work_id: Id, site: SiteDep, backend: BackendDep, transfer: Tr
             raise file.refusal(f"{strays[0]} is not one of the model's tensors")
         blob = upload.space.stage(upload)
         with backend.write(site.model) as db:
-            work = site.work(db, work_id)
-            if not work.answered:
-                discard(work.tensors)
-                work.tensors = keep(db, blob)
+            orders.answer(db, site.work(db, work_id), ReplyIn(summary=x_summary), blob)
 
 
 @router.put("/work/{work_id}/reply", status_code=204)
 def reply(work_id: Id, body: ReplyIn, site: SiteDep, backend: BackendDep) -> None:
+    """A reply that has no weights."""
     with backend.write(site.model) as db:
-        work = site.work(db, work_id)
-        if not work.answered:
-            work.answered, work.reply = True, body.model_dump(mode="json")
-            announce(db, work.id)
+        orders.answer(db, site.work(db, work_id), body)

@@ -28,6 +28,7 @@ class Settings(BaseSettings):
     stall_seconds: float = Field(30, ge=1, le=86_400)
     reserve_bytes: int | None = Field(None, ge=0)
     lease_seconds: float = Field(30, ge=1)
+    max_waiting_jobs: int = Field(8, ge=0)
 
     @property
     def folder(self) -> Path:

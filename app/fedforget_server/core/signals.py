@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Engine, func, select
+from sqlalchemy import Engine
 from sqlalchemy.orm import Session
 
 logger = logging.getLogger(__name__)
@@ -44,8 +44,10 @@ class Signals:
         self._pipes = Path(f"{engine.url.database}-signals") if is_sqlite else None
 
     def before_commit(self, db: Session) -> None:
-        for code in () if self._pipes else db.info.get(CHANNEL, ()):
-            db.execute(select(func.pg_notify(CHANNEL, code)))
+        if not self._pipes and (codes := db.info.get(CHANNEL)):
+            db.connection().exec_driver_sql(
+                f"SELECT pg_notify('{CHANNEL}', code) FROM unnest(%s::text[]) code", (list(codes),)
+            )
 
     def after_commit(self, db: Session) -> None:
         if self._pipes and (codes := db.info.get(CHANNEL)):

@@ -29,7 +29,7 @@ from fedforget_server.erasures.pipeline import runs
 from fedforget_server.erasures.pipeline.runs import Opening
 from fedforget_server.erasures.planning import Plan
 from fedforget_server.erasures.publishing import Result
-from fedforget_server.erasures.site_work import SiteOrders
+from fedforget_server.erasures.site_work import Outgoing
 from fedforget_server.erasures.steps import Making
 from fedforget_server.erasures.tables.jobs import PipelineRun
 from fedforget_server.registry import datasets, exclusions
@@ -50,11 +50,11 @@ __all__ = [
     "Making",
     "Model",
     "Opening",
+    "Outgoing",
     "Plan",
     "RecordedUpdate",
     "RecordsFile",
     "Result",
-    "SiteOrders",
     "add_file",
     "file_of",
     "lifecycle",
@@ -159,7 +159,7 @@ class Assignment(LeasedJob):
 
     def save_artifact(self, kind: str, name: str, blob: Blob, making: Making) -> None:
         step, is_progress = self._step(making), kind == "progress"
-        with self.backend.write() as db:
+        with self.backend.write(self.model.name) as db:
             artifacts.save(db, self.lease.job(db), kind, name, blob, step, for_this_job=is_progress)
 
     def open_run(self, opening: Opening) -> None:

@@ -45,7 +45,7 @@ class LeasedJob:
         self.backend, self.lease, self.memory_failures = backend, lease, job.memory_failures
         with backend.read() as db:
             self.model = get_model(db, job.model_name)
-        self.orders = SiteOrders(backend, lease, site_deadline)
+        self.orders = SiteOrders(backend, lease, job.model_name, site_deadline)
 
     @cached_property
     def fingerprinted(self) -> Checkpoint | None:

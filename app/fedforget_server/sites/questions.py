@@ -6,7 +6,7 @@ from collections.abc import Collection
 from contextlib import ExitStack
 from datetime import timedelta
 
-from sqlalchemy import delete, select
+from sqlalchemy import select
 
 from fedforget.protocol.api.sites import ReplyIn
 from fedforget.protocol.orders import Order, Summary
@@ -41,8 +41,7 @@ def ask(
         replies = _replies(backend, list(sent))
     finally:
         with backend.write(model_name) as db:
-            for work in db.scalars(select(SiteWork).where(SiteWork.id.in_(sent))):
-                orders.remove(db, work)
+            orders.remove(db, SiteWork.id.in_(sent))
     return {name: reply.summary for name, reply in replies.items() if reply.summary}
 
 
@@ -68,4 +67,4 @@ def drop_abandoned(backend: Backend) -> None:
         if db.scalar(select(SiteWork.id).where(is_abandoned).limit(1)) is None:
             return
     with backend.write() as db:
-        db.execute(delete(SiteWork).where(is_abandoned))
+        orders.remove(db, is_abandoned)

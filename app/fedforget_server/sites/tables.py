@@ -19,6 +19,7 @@ class SiteWork(Table):
     job_id: Mapped[str | None] = mapped_column(ForeignKey("jobs.id"), index=True)
     model_name: Mapped[str] = mapped_column(ForeignKey("models.name"))
     client: Mapped[str]
+    helper_id: Mapped[str | None]  # for a hosted site: the worker that is to carry it out
     order: Mapped[dict[str, Any]] = mapped_column(deferred=True)
     inputs: Mapped[dict[str, Any]]  # the key of each blob, by name
     created_at: Mapped[datetime] = mapped_column(default=now)
@@ -27,3 +28,24 @@ class SiteWork(Table):
     tensors_key: Mapped[str | None] = mapped_column(ForeignKey("blobs.key"), index=True)
 
     tensors: Mapped[Blob | None] = relationship(lazy="joined")
+
+
+class Absence(Table):
+    """The longest deadline that a site has missed. It counts until its agent is heard from."""
+
+    __tablename__ = "site_absences"
+
+    model_name: Mapped[str] = mapped_column(ForeignKey("models.name"), primary_key=True)
+    client: Mapped[str] = mapped_column(primary_key=True)
+    deadline: Mapped[float]
+    noted_at: Mapped[datetime]
+
+
+class JobHelper(Table):
+    """A worker that serves some of the hosted sites of another worker's job."""
+
+    __tablename__ = "job_helpers"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"))
+    is_ready: Mapped[bool] = mapped_column(default=False)  # it has loaded the data

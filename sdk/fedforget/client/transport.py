@@ -5,7 +5,7 @@ import hashlib
 import os
 import secrets
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -61,8 +61,17 @@ class Transport:
     def text(self, path: str) -> str:
         return self._retrying(lambda: _checked(self._http.get(path)).text)
 
-    def upload(self, method: str, path: str, content: bytes, **query: Any) -> Any:
+    def upload(
+        self,
+        method: str,
+        path: str,
+        content: bytes,
+        headers: Mapping[str, str] | None = None,
+        /,
+        **query: Any,
+    ) -> Any:
         headers = {
+            **(headers or {}),
             **_idempotency(method),
             "Content-Type": "application/octet-stream",
             "Content-Length": str(len(content)),
