@@ -10,7 +10,7 @@ from fedforget import JobError
 from fedforget.ml.models.network import Network
 from fedforget_server.erasures import lifecycle, reconciler
 from fedforget_worker import execution, tasks
-from fedforget_worker.compute import ComputeProcess
+from fedforget_worker.compute import Processes
 from tests.support.checks import stored_keys
 from tests.support.federation import Tiny
 from tests.support.processes import Server, wait_until
@@ -168,11 +168,11 @@ def test_after_a_fault_on_the_device_the_job_is_tried_again_in_a_new_process(
     lease = lifecycle.claim(server.backend, tiny.name)
     failure = execution.attempt(server.backend, lease)
     tasks.record_failure(server.backend, lease, failure)
-    compute = ComputeProcess(server.backend.settings)
-    compute.start()
-    spoiled, (compute._pipe, child) = compute._process, multiprocessing.Pipe()
-    child.send(failure)
+    processes = Processes(server.backend.settings)
+    processes.stop_starting()
+    with processes.lent() as compute:
+        spoiled, (compute._pipe, child) = compute._process, multiprocessing.Pipe()
+        child.send(failure)
+        assert compute.failure() == failure
 
-    assert compute.failure() == failure
-    compute.stop_if_busy(restart=False)
     assert (request.refresh().state, spoiled.exitcode) == ("queued", -signal.SIGKILL)

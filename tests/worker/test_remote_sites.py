@@ -9,7 +9,7 @@ from torch.utils.data import TensorDataset
 from fedforget import FedforgetError, JobError
 from fedforget.agent import SiteAgent
 from fedforget.client.tensors import encode_records
-from tests.support.federation import trained
+from tests.support.federation import Tiny, trained
 from tests.support.processes import Process, wait_until
 from tests.support.wiretap import Wiretap
 
@@ -147,6 +147,17 @@ def test_a_site_cannot_touch_another_sites_work(embedded, twins):
     )
     work = turin.get("/site/work", params={"wait": 30}).json()
     assert lyon.put(f"/site/work/{work['id']}/reply", json={"error": "x"}).status_code == 404
+
+
+def test_a_job_that_waits_for_a_site_gives_its_worker_to_another_model(embedded, twins):
+    twins.agents["turin"].kill()
+    stuck = twins.remote.forget(clients=["oslo"], method="retrain")
+    wait_until(lambda: stuck.refresh().info.waiting_for == ["turin"])
+    tiny = Tiny(embedded.service)
+    tiny.train("a", "b")
+
+    tiny.model.forget(clients=["a"]).wait(60)
+    assert stuck.refresh().state == "waiting"
 
 
 def test_a_site_gets_its_exclusions_and_acknowledges_them(embedded, twins, federation):

@@ -4,11 +4,14 @@ It is spawned, since forking breaks CUDA; killed, since that is the only way to 
 warm, since importing torch takes seconds. Its parent never imports torch.
 """
 
+import contextlib
+import gc
 import logging
 import multiprocessing
 import os
 import signal
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
@@ -16,6 +19,8 @@ from fedforget_server.core.backend import Backend
 from fedforget_server.core.settings import Settings
 from fedforget_server.erasures.assignments import Lease
 from fedforget_worker import logs
+
+MOST_IDLE = 2  # processes: one for a job that will wait for its sites, and one for the next
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,7 @@ class Failure:
 class ComputeProcess:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._is_busy = False
+        self.is_busy = False
 
     def start(self) -> None:
         spawn = multiprocessing.get_context("spawn")
@@ -42,19 +47,13 @@ class ComputeProcess:
         self._process.kill()
         self._process.join()
         self._pipe.close()
-        self._is_busy = False
-
-    def stop_if_busy(self, *, restart: bool) -> None:
-        if self._is_busy:
-            self.stop()
-            if restart:
-                self.start()
+        self.is_busy = False
 
     def begin(self, work: Lease | str) -> None:
         """A job's lease; or the name of a model whose head is to be searched for relearning."""
         if not self._process.is_alive():
             self.start()
-        self._is_busy = True
+        self.is_busy = True
         self._pipe.send(work)
 
     def has_ended(self, timeout: float) -> bool:
@@ -65,8 +64,50 @@ class ComputeProcess:
             failure: Failure | None = self._pipe.recv()
         except (EOFError, ConnectionError):
             return Failure("The process that computed it died, perhaps for lack of memory.", True)
-        self._is_busy = bool(failure and failure.spoiled_the_device)
+        self.is_busy = bool(failure and failure.spoiled_the_device)
         return failure
+
+
+class Processes:
+    """A worker has one, and another for each job that is waiting for sites."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._lock = settings, threading.Lock()
+        self._idle: list[ComputeProcess] = []  # the warmest first
+        self._may_start = True
+
+    def have_one_ready(self) -> None:
+        with self._lock:
+            if self._may_start and not self._idle:
+                self._idle.append(self._started())
+
+    @contextlib.contextmanager
+    def lent(self) -> Iterator[ComputeProcess]:
+        """If it is still computing at the end, it is killed."""
+        with self._lock:
+            compute = self._idle.pop(0) if self._idle else self._started()
+        try:
+            yield compute
+        finally:
+            with self._lock:
+                if compute.is_busy or len(self._idle) >= MOST_IDLE:
+                    compute.stop()
+                else:
+                    self._idle.insert(0, compute)
+            self.have_one_ready()
+
+    def stop_starting(self) -> None:
+        self._may_start = False
+
+    def stop(self) -> None:
+        with self._lock:
+            while self._idle:
+                self._idle.pop().stop()
+
+    def _started(self) -> ComputeProcess:
+        compute = ComputeProcess(self._settings)
+        compute.start()
+        return compute
 
 
 def _serve(settings: Settings, pipe: Connection) -> None:
@@ -75,13 +116,19 @@ def _serve(settings: Settings, pipe: Connection) -> None:
     threading.Thread(target=_exit_with_the_parent, daemon=True).start()
     logs.configure()
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then faults in fewer, larger pages
+    import torch
+
     from fedforget_worker import execution
 
     execution.warm_up()
     backend = Backend(settings)
     try:
         while True:
-            pipe.send(execution.attempt(backend, pipe.recv()))
+            failure = execution.attempt(backend, pipe.recv())
+            if torch.cuda.is_initialized() and not (failure and failure.spoiled_the_device):
+                gc.collect()
+                torch.cuda.empty_cache()  # the next job may run in another process
+            pipe.send(failure)
     except (EOFError, ConnectionError):
         logging.getLogger(__name__).info("The worker has gone")
 

@@ -1,4 +1,4 @@
-"""The Celery task. It holds the lease and watches over the process that computes."""
+"""The Celery tasks. They hold the leases, and watch over the processes that compute."""
 
 import contextlib
 import logging
@@ -11,7 +11,7 @@ from sqlalchemy.exc import DBAPIError
 
 from fedforget_server.core.backend import Backend
 from fedforget_server.erasures.assignments import Lease, lifecycle
-from fedforget_worker.compute import ComputeProcess, Failure
+from fedforget_worker.compute import ComputeProcess, Failure, Processes
 
 logger = logging.getLogger(__name__)
 
@@ -20,46 +20,89 @@ RENEWALS_PER_LEASE = 4
 
 
 class Worker:
+    """It takes new work only while all its jobs are waiting for sites.
+
+    Such a job keeps its lease and its process, with a thread to watch over them. Its task has
+    returned, so Celery delivers the next message.
+    """
+
     def __init__(self, backend: Backend, queues: Sequence[str]) -> None:
         self.backend, self.queues = backend, queues
-        self.compute = ComputeProcess(backend.settings)
-        self.stopping, self.busy = threading.Event(), threading.Lock()
+        self.processes = Processes(backend.settings)
+        self._stopping, self._in_a_task = threading.Event(), threading.Lock()
+        self._changed = threading.Condition()
+        self._is_waiting: dict[Lease, bool] = {}
 
     def run_jobs(self, model_name: str) -> None:
         """Run a model's next job, if it has one. A message that comes twice does no harm."""
-        with self.busy:
-            if self.stopping.is_set():
+        with self._in_a_task:
+            if not self._wait_until_free():
                 return
-            lease = lifecycle.claim(self.backend, model_name, self.queues)
-            if lease is None:
-                return
-            logger.info("Job %s started", lease.job_id)
-            try:
-                self._see_through(lease)
-            except lifecycle.LeaseLostError:
-                logger.info("Job %s was cancelled, or taken over", lease.job_id)
-            finally:
-                self.compute.stop_if_busy(restart=not self.stopping.is_set())
-                self.backend.blobs.clear_abandoned_scratch()
-        self.backend.blobs.sweep()
-        lifecycle.wake(self.backend, model_name)
+            if lease := lifecycle.claim(self.backend, model_name, self.queues):
+                self._note(lease, is_waiting=False)
+                threading.Thread(target=self._run, args=[lease, model_name], daemon=True).start()
+                self._wait_until_free()
 
     def watch(self, model_name: str) -> None:
-        with self.busy:
-            if self.stopping.is_set():
+        with self._in_a_task:
+            if not self._wait_until_free():
                 return
-            self.compute.begin(model_name)
-            while not self.stopping.is_set():
-                if self.compute.has_ended(WATCH_INTERVAL):
-                    self.compute.failure()  # the reconciler asks again
-                    break
-            self.compute.stop_if_busy(restart=not self.stopping.is_set())
+            with self.processes.lent() as compute:
+                compute.begin(model_name)
+                while not self._stopping.is_set():
+                    if compute.has_ended(WATCH_INTERVAL):
+                        compute.failure()  # the reconciler asks again
+                        break
 
-    def _see_through(self, lease: Lease) -> None:
-        self.compute.begin(lease)
+    def stop(self) -> None:
+        """Returns once each job has been handed back."""
+        self.processes.stop_starting()
+        with self._changed:
+            self._stopping.set()
+            self._changed.notify_all()
+        with self._in_a_task, self._changed:
+            self._changed.wait_for(lambda: not self._is_waiting)
+        self.processes.stop()
+
+    def _wait_until_free(self) -> bool:
+        """False if the worker is stopping."""
+        jobs, most = self._is_waiting.values(), self.backend.settings.max_waiting_jobs
+        with self._changed:
+            self._changed.wait_for(
+                lambda: self._stopping.is_set() or (all(jobs) and len(jobs) <= most)
+            )
+        return not self._stopping.is_set()
+
+    def _note(self, lease: Lease, *, is_waiting: bool) -> None:
+        with self._changed:
+            if is_waiting and len(self._is_waiting) <= self.backend.settings.max_waiting_jobs:
+                self.processes.have_one_ready()
+            self._is_waiting[lease] = is_waiting
+            self._changed.notify_all()
+
+    def _run(self, lease: Lease, model_name: str) -> None:
+        logger.info("Job %s started", lease.job_id)
+        try:
+            try:
+                with self.processes.lent() as compute:
+                    self._see_through(lease, compute)
+            except lifecycle.LeaseLostError:
+                logger.info("Job %s was cancelled, or taken over", lease.job_id)
+            self.backend.blobs.clear_abandoned_scratch()
+            lifecycle.wake(self.backend, model_name)
+            self.backend.blobs.sweep(model_name=model_name)
+        except Exception:
+            logger.exception("Job %s is left to the reconciler", lease.job_id)
+        finally:
+            with self._changed:
+                del self._is_waiting[lease]
+                self._changed.notify_all()
+
+    def _see_through(self, lease: Lease, compute: ComputeProcess) -> None:
+        compute.begin(lease)
         renewed_at = time.monotonic()
-        while not self.compute.has_ended(WATCH_INTERVAL):
-            if self.stopping.is_set():
+        while not compute.has_ended(WATCH_INTERVAL):
+            if self._stopping.is_set():
                 with self.backend.write() as db:
                     lifecycle.hand_back(db, lease.job(db))
                 return
@@ -67,14 +110,15 @@ class Worker:
                 with self.backend.read() as db:
                     if lease.is_fulfilled(db):
                         continue
-                    lease.job(db)
+                    is_waiting = bool(lease.job(db).waiting_for)
+                self._note(lease, is_waiting=is_waiting)
                 since = time.monotonic() - renewed_at
                 if since > self.backend.settings.lease_seconds / RENEWALS_PER_LEASE:
                     lifecycle.renew(self.backend, lease)
                     renewed_at = time.monotonic()
             except DBAPIError as error:  # the fence keeps the work safe, so let it go on
                 logger.warning("The lease on %s was not renewed: %s", lease.job_id, error.orig)
-        if failure := self.compute.failure():
+        if failure := compute.failure():
             record_failure(self.backend, lease, failure)
 
 
@@ -92,7 +136,7 @@ def record_failure(backend: Backend, lease: Lease, failure: Failure) -> None:
 def running(
     backend: Backend, queues: Sequence[str] = lifecycle.QUEUES
 ) -> Iterator[threading.Thread]:
-    """A Celery worker in a thread. On the way out, it hands back the job that it was running."""
+    """A Celery worker in a thread. On the way out, it hands back the jobs that it had."""
     worker, app = Worker(backend, queues), backend.celery
 
     def run_jobs(model_name: str) -> None:
@@ -108,11 +152,9 @@ def running(
         app=app, pool="solo", concurrency=1, queues=list(queues), quiet=True
     )
     thread = threading.Thread(target=controller.start, name="celery", daemon=True)
-    worker.compute.start()
+    worker.processes.have_one_ready()
     thread.start()
     try:
         yield thread
     finally:
-        worker.stopping.set()
-        with worker.busy:
-            worker.compute.stop()
+        worker.stop()
