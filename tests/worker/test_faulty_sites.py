@@ -1,20 +1,28 @@
 """Sites that are absent, on the wrong file, or wrong in what they send."""
 
+import csv
+import itertools
 from dataclasses import replace
 
 import pytest
 import torch
+from sqlalchemy import select
 
 import fedforget
 from fedforget import JobError
 from fedforget.agent import SiteAgent
 from fedforget.ml.federation.sites.base import Reply
 from fedforget.ml.models.records import Records
-from fedforget_server.registry import datasets
+from fedforget_server.erasures.tables.jobs import Artifact
+from fedforget_server.registry import clients, datasets
 from fedforget_server.registry.models import get_model
+from fedforget_server.sites import absences
+from fedforget_worker import remote_sites
 from tests.support.agents import agent_for, serving
+from tests.support.checks import stored_keys
 
 QUICK = {"method": "retrain", "parameters": {"site_deadline": 1}}
+ROUNDS = {"method": "retrain", "parameters": {"rounds": 3}}
 
 
 @pytest.fixture
@@ -186,3 +194,108 @@ def test_a_remote_leavers_records_are_purged_from_the_holdout(server, model, fed
         stored = get_model(db, model.name)
     with datasets.opened(server.backend, stored, holdout) as file:
         assert torch.equal(torch.from_numpy(file.read("inputs")), test.inputs)
+
+
+def failing(agent, when):
+    """Its orders raise, as a bad disk would make them, whenever `when(order)` says so."""
+    honest = agent._site.carry_out
+
+    def carry_out(order, inputs):
+        if when(order):
+            raise OSError("the disk did not answer")
+        return honest(order, inputs)
+
+    agent._site.carry_out = carry_out
+    return agent
+
+
+def test_one_passing_error_at_a_site_does_not_fail_the_job(server, model, federation):
+    errors = [True]
+    agent = agent_for(server, model, "oslo", federation.clients["oslo"])
+    with serving(failing(agent, lambda order: order.op == "train" and errors and errors.pop())):
+        request = server.finish(model, clients=["lyon"], **ROUNDS)
+    assert not errors
+    assert request.report()["sites"]["absent"] == []
+
+
+def saved_progress(server, model):
+    with server.backend.read() as db:
+        return db.scalars(select(Artifact).filter_by(model_name=model.name, kind="progress")).all()
+
+
+def fail_in_the_third_round(server, model, records, monkeypatch, **request):
+    monkeypatch.setattr(remote_sites, "PAUSES", (0, 0))
+    rounds = itertools.count(1)
+    agent = agent_for(server, model, "oslo", records)
+    filed = model.forget(**request, **ROUNDS)
+    with serving(failing(agent, lambda order: order.op == "train" and next(rounds) >= 3)):
+        server.run_next_job(model)
+    with pytest.raises(JobError, match='Site "oslo" could not do its part: OSError'):
+        filed.wait(0)
+    return filed
+
+
+@pytest.mark.parametrize(("first_file", "resumed"), [("oslo", 2), ("lyon", None)])
+def test_a_retry_goes_on_from_a_failed_job_unless_a_site_has_changed_its_file(
+    server, model, federation, monkeypatch, first_file, resumed
+):
+    records = federation.clients[first_file]
+    request = fail_in_the_third_round(server, model, records, monkeypatch, clients=["lyon"])
+    assert saved_progress(server, model)
+
+    request.retry()
+    with serving(agent_for(server, model, "oslo", federation.clients["oslo"])):
+        server.run_next_job(model)
+    assert request.wait(0).report()["steps"][0]["resumed_after_round"] == resumed
+    assert not saved_progress(server, model)
+
+
+def test_a_failed_jobs_progress_does_not_outlive_a_purge(server, model, federation, monkeypatch):
+    oslo = federation.clients["oslo"]
+    fail_in_the_third_round(server, model, oslo, monkeypatch, clients=["lyon"]).cancel()
+    [progress] = saved_progress(server, model)
+    with serving(agent_for(server, model, "oslo", oslo)):
+        request = server.finish(model, clients=["turin"], **ROUNDS)
+    request.promote(override_reason="for the test")
+    request.purge()
+    assert progress.blob_key not in stored_keys(server, model)
+
+
+def test_a_site_that_missed_its_deadline_is_not_waited_for_again_until_it_is_heard_from(
+    server, model, monkeypatch
+):
+    site = server.http_as(
+        server.service.create_token("site", models=[model.name], client="oslo").token
+    )
+
+    def patience(deadline):
+        with server.backend.read() as db:
+            return absences.patience(db, clients.require(db, model.name, ["oslo"])[0], deadline)
+
+    monkeypatch.setattr(absences, "SHORT_WAIT", 0.1)
+    assert patience(1) == 1
+    server.finish(
+        model, clients=["lyon"], method="retrain", parameters={"rounds": 1, "site_deadline": 1}
+    )
+    assert (patience(1), patience(2)) == (0.1, 2)
+    site.put("/site/heartbeat")
+    assert patience(1) == 1
+
+
+def test_a_site_fetches_each_set_of_weights_and_a_long_list_of_ids_once(server, model, federation):
+    oslo, fetched = federation.clients["oslo"], []
+    agent = agent_for(server, model, "oslo", oslo)
+    agent._transport._http.event_hooks["response"] = [fetched.append]
+    with serving(agent):
+        request = server.finish(model, client="oslo", ids=range(110), **ROUNDS)
+
+    files = [(r.url.path.split("/")[-1], r.headers["etag"]) for r in fetched if "etag" in r.headers]
+    assert len(files) == len({sha256 for _, sha256 in files})
+    assert sum(name.startswith("marks-of-") for name, _ in files) == 1
+    offered = [r.json() for r in fetched if r.url.path == "/site/work"]
+    trained = [w["order"] for w in offered if w and w["order"]["op"] == "train"]
+    assert {len(order["exclude"]["marks"]) for order in trained} == {0}
+    with agent.log.path.open() as log:
+        used = {line["records"] for line in csv.DictReader(log) if line["order"] == "train"}
+    assert str(len(oslo) - 110) in used
+    assert request.report()["exact"]

@@ -54,11 +54,19 @@ class StoredCache:
 
     def _name(self, kind: CacheKind, name: str) -> str:
         """What it is for. Whether it may still be used is for its provenance to say."""
-        plan = self.assignment.plan
+        assignment, plan = self.assignment, self.assignment.plan
         purpose: list[object] = [plan.original.id]
+        hosted = {client: dataset.sha256 for client, dataset in plan.hosted.items()}
         if kind == "reference":
-            hosted = {client: dataset.sha256 for client, dataset in plan.hosted.items()}
             purpose += [hosted, sorted(plan.remote)]
         elif kind == "progress":
-            purpose += [self.assignment.lease.job_id, _sources(self.assignment).get("start")]
+            # A retry's report names the sites that it saw, and vouches for the files that it saw.
+            # So it may go on only from training on just those.
+            orders, request = assignment.orders, assignment.request
+            remote = {
+                name: file for name, file in orders.files.items() if name not in orders.absent
+            }
+            purpose += [request.id, request.method, repr(assignment.parameters)]
+            purpose += [_sources(assignment).get("start"), repr(plan.model.spec.training)]
+            purpose += [hosted, remote]
         return f"{kind}/{json_sha256(purpose)}/{name}"

@@ -174,10 +174,15 @@ def fail(db: Session, job: Job, error: str) -> None:
 
 
 def finish(db: Session, job: Job, state: State) -> None:
-    """What sites sent, and every point to resume from, goes with the job."""
+    """What sites sent goes with the job. A failed job's progress stays until another succeeds."""
     job.state, job.stage, job.waiting_for, job.finished_at = state, None, [], now()
     announce(db, job.request_id or drill_topic(job.model_name))
     orders.withdraw_work(db, job.id)
-    for artifact in db.scalars(select(Artifact).filter_by(job_id=job.id)):
+    goes, is_progress = Artifact.job_id == job.id, Artifact.kind == "progress"
+    if state == "failed":
+        goes &= ~is_progress
+    elif state == "succeeded" and job.request_id:
+        goes |= is_progress
+    for artifact in db.scalars(select(Artifact).filter_by(model_name=job.model_name).where(goes)):
         discard(artifact.blob)
         db.delete(artifact)

@@ -86,7 +86,7 @@ class PipelineRun(Table):
 class Artifact(Table):
     """Tensors that a job keeps for later: a generator, a reference model, a point to resume from.
 
-    With `job_id`, it goes when that job ends.
+    With `job_id`, it goes when that job ends; but a failed job's progress is kept for a retry.
     """
 
     __tablename__ = "artifacts"
