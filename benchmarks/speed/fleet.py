@@ -1,0 +1,136 @@
+"""One job with many sites: far away, hung, or hosted on several workers."""
+
+import contextlib
+import secrets
+import statistics
+import threading
+from collections.abc import Iterator
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from benchmarks.federations import cached, load_dataset
+from benchmarks.settings import LARGE
+from benchmarks.speed.bench import Bench, Row, medians, seconds, shown
+from fedforget.agent import SiteAgent
+from fedforget.client.model import Model
+from fedforget.ml import simulation
+from fedforget.ml.models.network import Network
+from fedforget.ml.models.records import seeded
+from tests.support.processes import Server, wait_until
+from tests.support.proxy import far_from
+from tests.support.stack import Stack
+
+ROUNDS, HOLDOUT = 20, 3000
+AGENTS, ROUND_TRIP = 20, 0.05
+
+
+class Trained:
+    """A federation on Fashion-MNIST. Only its last round is recorded, which saves minutes."""
+
+    def __init__(self, bench: Bench, architecture: str, sites: int, records: int) -> None:
+        train, test = load_dataset("fashion-mnist", 1, bench.data_dir)
+        self.holdout = test[:HOLDOUT]
+        self.network = Network(simulation.spec_for(architecture, train, LARGE))
+        self.sites = simulation.split_by_dirichlet(train.sample(records, seeded(0)), sites, 1.0, 0)
+        path = bench.cache_dir / f"fleet-{architecture}-{sites}-{records}.pt"
+        self.base, self.updates = cached(path, self._last_round)
+
+    def _last_round(self) -> Any:
+        start = self.network.fresh_weights(0)
+        *_, (_, base), (updates, _) = simulation.train_federation(
+            self.network, start, self.sites, ROUNDS, seed=0
+        )
+        return base, updates
+
+    def record(self, server: Server, *, hosted: bool) -> Model:
+        spec = self.network.spec
+        model = server.service.register_model(
+            f"model-{secrets.token_hex(4)}",
+            self.network.load(self.base),
+            architecture=spec.architecture,
+            input_shape=spec.input_shape,
+            training=asdict(spec.training),
+        )
+        model.record_round(ROUNDS, self.updates)
+        model.upload_holdout(self.holdout.inputs, self.holdout.labels)
+        for name, records in self.sites.items() if hosted else ():
+            model.upload_dataset(name, records.inputs, records.labels)
+        return model
+
+    def agent(self, server: Server, model: Model, name: str, url: str) -> SiteAgent:
+        token = server.service.create_token("site", models=[model.name], client=name).token
+        return SiteAgent(self.sites[name], url=url, token=token, log=server.folder / f"{name}.csv")
+
+
+@contextlib.contextmanager
+def running(agents: list[SiteAgent]) -> Iterator[None]:
+    """As threads of this process, so they share one core."""
+    stop = threading.Event()
+    threads = [threading.Thread(target=agent.run, args=[stop]) for agent in agents]
+    for thread in threads:
+        thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        for thread in threads:
+            thread.join()
+
+
+def erase(model: Model, method: str = "auto", rounds: int = ROUNDS) -> dict[str, Any]:
+    """Cancelled afterwards, so that the next request finds the model as this one did."""
+    request = model.forget(clients=["site-0"], method=method, parameters={"rounds": rounds}).wait()
+    report = request.report()
+    request.cancel()
+    return report
+
+
+def far_agents(bench: Bench) -> Iterator[Row]:
+    """The agents keep to the default policy."""
+    trained = Trained(bench, "mlp", AGENTS, 40_000)
+    with (
+        Stack() as stack,
+        bench.server(stack, threads=1) as server,
+        far_from(server.url, ROUND_TRIP) as far,
+    ):
+        server.start_worker()
+        hosted, remote = (trained.record(server, hosted=each) for each in (True, False))
+        with running([trained.agent(server, remote, name, far) for name in trained.sites]):
+            away, here = medians(partial(erase, remote), partial(erase, hosted), runs=3)
+    work = f"`auto` and its audit, with {AGENTS} agents at a round trip of {shown(ROUND_TRIP)}"
+    yield Row(work, shown(away), f"Hosted: {shown(here)}", away / here, at_most=3)
+
+
+def hung_agent(bench: Bench) -> Iterator[Row]:
+    """There is one worker. The hung site's agent reports in, and answers nothing."""
+    trained, stop = Trained(bench, "mlp", AGENTS, 40_000), threading.Event()
+    with Stack() as stack, bench.server(stack, threads=1) as server:
+        server.start_worker()
+        model, stuck = (trained.record(server, hosted=True) for _ in range(2))
+        stuck.record_round(ROUNDS + 1, {"hung": trained.updates["site-1"]})
+        site = server.http_as(
+            server.service.create_token("site", models=[stuck.name], client="hung").token
+        )
+
+        def report_in() -> None:
+            while not stop.wait(5):
+                site.put("/site/heartbeat")
+
+        def beside_a_hung_job() -> float:
+            request = stuck.forget(clients=["site-0"])
+            wait_until(lambda: request.refresh().info.waiting_for == ["hung"])
+            erase(model)  # the worker starts a second process, once
+            duration = seconds(partial(erase, model))
+            assert request.refresh().state == "waiting"
+            request.cancel()
+            erase(model)
+            return duration
+
+        threading.Thread(target=report_in, daemon=True).start()
+        erase(model)
+        times = [(seconds(partial(erase, model)), beside_a_hung_job()) for _ in range(5)]
+        stop.set()
+    alone, beside = map(statistics.median, zip(*times, strict=True))
+    work = "A request, while another model's job waits for a hung agent"
+    yield Row(work, shown(beside), f"Alone: {shown(alone)}", beside / alone, at_most=1.1)
