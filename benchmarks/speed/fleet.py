@@ -4,6 +4,7 @@ import contextlib
 import secrets
 import statistics
 import threading
+import time
 from collections.abc import Iterator
 from dataclasses import asdict
 from functools import partial
@@ -17,6 +18,7 @@ from fedforget.client.model import Model
 from fedforget.ml import simulation
 from fedforget.ml.models.network import Network
 from fedforget.ml.models.records import seeded
+from fedforget.protocol.api.requests import UnlearnRequestOut
 from tests.support.processes import Server, wait_until
 from tests.support.proxy import far_from
 from tests.support.stack import Stack
@@ -28,18 +30,21 @@ AGENTS, ROUND_TRIP = 20, 0.05
 class Trained:
     """A federation on Fashion-MNIST. Only its last round is recorded, which saves minutes."""
 
-    def __init__(self, bench: Bench, architecture: str, sites: int, records: int) -> None:
+    def __init__(
+        self, bench: Bench, architecture: str, sites: int, records: int, rounds: int = ROUNDS
+    ) -> None:
+        self.rounds = rounds
         train, test = load_dataset("fashion-mnist", 1, bench.data_dir)
         self.holdout = test[:HOLDOUT]
         self.network = Network(simulation.spec_for(architecture, train, LARGE))
         self.sites = simulation.split_by_dirichlet(train.sample(records, seeded(0)), sites, 1.0, 0)
-        path = bench.cache_dir / f"fleet-{architecture}-{sites}-{records}.pt"
+        path = bench.cache_dir / f"fleet-{architecture}-{sites}-{records}-{rounds}.pt"
         self.base, self.updates = cached(path, self._last_round)
 
     def _last_round(self) -> Any:
         start = self.network.fresh_weights(0)
         *_, (_, base), (updates, _) = simulation.train_federation(
-            self.network, start, self.sites, ROUNDS, seed=0
+            self.network, start, self.sites, self.rounds, seed=0
         )
         return base, updates
 
@@ -52,7 +57,7 @@ class Trained:
             input_shape=spec.input_shape,
             training=asdict(spec.training),
         )
-        model.record_round(ROUNDS, self.updates)
+        model.record_round(self.rounds, self.updates)
         model.upload_holdout(self.holdout.inputs, self.holdout.labels)
         for name, records in self.sites.items() if hosted else ():
             model.upload_dataset(name, records.inputs, records.labels)
@@ -78,12 +83,12 @@ def running(agents: list[SiteAgent]) -> Iterator[None]:
             thread.join()
 
 
-def erase(model: Model, method: str = "auto", rounds: int = ROUNDS) -> dict[str, Any]:
+def erase(model: Model, method: str = "auto", rounds: int = ROUNDS) -> UnlearnRequestOut:
     """Cancelled afterwards, so that the next request finds the model as this one did."""
     request = model.forget(clients=["site-0"], method=method, parameters={"rounds": rounds}).wait()
-    report = request.report()
+    done = request.info
     request.cancel()
-    return report
+    return done
 
 
 def far_agents(bench: Bench) -> Iterator[Row]:
@@ -134,3 +139,24 @@ def hung_agent(bench: Bench) -> Iterator[Row]:
     alone, beside = map(statistics.median, zip(*times, strict=True))
     work = "A request, while another model's job waits for a hung agent"
     yield Row(work, shown(beside), f"Alone: {shown(alone)}", beside / alone, at_most=1.1)
+
+
+def two_workers(bench: Bench) -> Iterator[Row]:
+    """Each worker has one thread. The two services take turns, and get the same requests."""
+    trained = Trained(bench, "resnet8", 10, 12_000, rounds=8)
+    with Stack() as stack, contextlib.ExitStack() as running:
+        servers = [running.enter_context(bench.server(stack, threads=1)) for _ in range(2)]
+        for server in (servers[0], *servers):
+            server.start_worker()
+        models = [trained.record(server, hosted=True) for server in servers]
+        for model in models:
+            erase(model, "retrain", rounds=1)  # to warm the workers up
+        for method, rounds in (("retrain", trained.rounds), ("auto", ROUNDS)):
+            times, results = [], set()
+            for server, model in zip(servers, models, strict=True):
+                began, done = time.perf_counter(), erase(model, method, rounds)
+                times.append(time.perf_counter() - began)
+                results.add(server.service.checkpoint(done.checkpoint_id).sha256)
+            (two, one), same = times, "the same" if len(results) == 1 else "other"
+            work = f"`{method}` and its audit, on two workers"
+            yield Row(work, f"{shown(two)}, {same} weights", f"One: {shown(one)}", one / two, 1.7)

@@ -18,7 +18,7 @@ from fedforget_server.erasures.assignments import Assignment, LeasedJob, file_of
 from fedforget_worker.cache import StoredCache
 from fedforget_worker.files import Files
 from fedforget_worker.given import assumptions_of
-from fedforget_worker.hosted_sites import hosted_site
+from fedforget_worker.hosted_sites import HostedSites
 from fedforget_worker.progress import ProgressReporter
 from fedforget_worker.remote_sites import Dispatcher, RemoteSite
 
@@ -46,8 +46,8 @@ def federation_of(
     wanted = plan.retained | plan.forget.named_clients
     remote = plan.remote & wanted - plan.hosted.keys()
     sites: dict[str, Site] = {name: RemoteSite(dispatcher, name) for name in remote}
-    for name in plan.hosted.keys() & wanted:
-        sites[name] = hosted_site(plan.hosted[name].blob, files, dispatcher, network)
+    hosted = HostedSites(job, files, dispatcher, network, plan.hosted.keys() & wanted)
+    sites |= hosted.sites
     return Federation(
         network,
         sites,
@@ -58,6 +58,7 @@ def federation_of(
         erased=plan.untouchable,
         trained_on={name: client.examples for name, client in plan.clients.items()},
         remote=remote,
+        spread=hosted.are_local_steps_quicker(),
         privacy=plan.model.privacy or Privacy(),
         absent=dispatcher.absent,
         asked=dispatcher.asked,

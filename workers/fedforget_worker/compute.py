@@ -17,8 +17,12 @@ from multiprocessing.connection import Connection
 
 from fedforget_server.core.backend import Backend
 from fedforget_server.core.settings import Settings
-from fedforget_server.erasures.assignments import Lease
+from fedforget_server.erasures.assignments import Lease, helping
 from fedforget_worker import logs
+
+# A job or a check, by its lease; part of another worker's job; or a search for relearning, by the
+# model's name.
+Work = Lease | helping.Invitation | str
 
 MOST_IDLE = 2  # processes: one for a job that will wait for its sites, and one for the next
 
@@ -49,8 +53,7 @@ class ComputeProcess:
         self._pipe.close()
         self.is_busy = False
 
-    def begin(self, work: Lease | str) -> None:
-        """A job's lease; or the name of a model whose head is to be searched for relearning."""
+    def begin(self, work: Work) -> None:
         if not self._process.is_alive():
             self.start()
         self.is_busy = True

@@ -20,9 +20,9 @@ from fedforget.ml.unlearning import Audited, Method, Unlearning, method_for, unc
 from fedforget.protocol.findings import Cost
 from fedforget_server.core.backend import Backend
 from fedforget_server.erasures.assignments import Assignment, Lease, Result, file_of
-from fedforget_worker import assembly, drill, pipeline, replays, watching
+from fedforget_worker import assembly, drill, helper, pipeline, replays, watching
 from fedforget_worker.cache import making_of
-from fedforget_worker.compute import Failure
+from fedforget_worker.compute import Failure, Work
 from fedforget_worker.files import Files
 from fedforget_worker.remote_sites import Dispatcher
 from fedforget_worker.report import describe_work
@@ -38,8 +38,7 @@ def warm_up() -> None:
     torch.optim.SGD([weight]).step()
 
 
-def attempt(backend: Backend, work: Lease | str) -> Failure | None:
-    """A job or a check, by its lease; or a search for relearning, by the model's name."""
+def attempt(backend: Backend, work: Work) -> Failure | None:
     failure = _attempt(backend, work)
     if is_spoiled(best_device()):
         cause = failure.message if failure else ""
@@ -47,12 +46,14 @@ def attempt(backend: Backend, work: Lease | str) -> Failure | None:
     return failure
 
 
-def _attempt(backend: Backend, work: Lease | str) -> Failure | None:
+def _attempt(backend: Backend, work: Work) -> Failure | None:
     try:
         if isinstance(work, Lease):
             (drill.run if work.is_a_check else _run)(backend, work)
-        else:
+        elif isinstance(work, str):
             watching.watch(backend, work)
+        else:
+            helper.serve(backend, work)
     except FedforgetError as error:
         return Failure(str(error), may_pass=False)
     except torch.OutOfMemoryError:

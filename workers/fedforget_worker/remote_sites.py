@@ -28,13 +28,14 @@ _readers = ThreadPoolExecutor(READ_AHEAD, "replies")
 
 
 class Dispatcher:
-    """Serves all of a job's remote sites, so that an exchange leaves in one transaction."""
+    """For all of a job's remote sites and helpers: an exchange leaves in one transaction."""
 
     def __init__(self, job: LeasedJob, files: Files) -> None:
         self._orders, self._files, self._inputs = job.orders, files, SiteInputs(job, files)
-        self._unsent: dict[str, tuple[str, Order, Inputs]] = {}
+        self._unsent: list[tuple[Outgoing, Inputs]] = []
         self._sent: dict[str, Outgoing] = {}  # in the order in which they will be waited for
         self._reading: dict[str, Future[Weights]] = {}
+        self.before_sending: Callable[[], object] = lambda: None
         self.absent = job.orders.absent
         self.asked: dict[str, Counter[str]] = {}  # by client, the kinds of order
 
@@ -51,24 +52,34 @@ class Dispatcher:
         return summary.binding, summary.examples
 
     def begin(self, client: str, order: Order, inputs: Inputs) -> Callable[[], Reply]:
-        work_id = new_id("work")
-        self._unsent[work_id] = client, order, inputs
-        return partial(self._reply, work_id)
+        return partial(self._reply, self._add(Outgoing(client, order, {}, new_id("work")), inputs))
+
+    def give(self, helper_id: str, dataset: str, order: Order, inputs: Inputs) -> str:
+        """An order for a hosted site, to another worker. `take` has its reply."""
+        return self._add(Outgoing(dataset, order, {}, new_id("work"), helper_id), inputs)
+
+    def take(self, work_id: str, until: float) -> Reply | None:
+        del self._sent[work_id]
+        work = self._orders.wait_for_a_helper(work_id, until)
+        summary = work and ReplyIn.model_validate(work.reply).summary
+        return Reply(summary, self._weights(work.id, work.tensors)) if work and summary else None
+
+    def _add(self, outgoing: Outgoing, inputs: Inputs) -> str:
+        self._unsent.append((outgoing, inputs))
+        return outgoing.id
 
     def send(self) -> None:
         """All that has been begun. It has to be called before anything slow."""
-        if not self._unsent:
-            return
-        unsent, self._unsent = self._unsent, {}
-        travelling = self._inputs.store((order, inputs) for _, order, inputs in unsent.values())
-        batch = {
-            work_id: Outgoing(client, order, files, work_id)
-            for (work_id, (client, *_)), (order, files) in zip(
-                unsent.items(), travelling, strict=True
-            )
-        }
-        self._orders.send(batch.values())
-        self._sent |= batch
+        self.before_sending()
+        if unsent := self._unsent:
+            self._unsent = []
+            travelling = self._inputs.store((each.order, inputs) for each, inputs in unsent)
+            batch = [
+                replace(each, order=order, inputs=files)
+                for (each, _), (order, files) in zip(unsent, travelling, strict=True)
+            ]
+            self._orders.send(batch)
+            self._sent |= {each.id: each for each in batch}
 
     def _reply(self, work_id: str) -> Reply:
         self.send()

@@ -4,19 +4,22 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 from celery.worker import WorkController
 from sqlalchemy.exc import DBAPIError
 
 from fedforget_server.core.backend import Backend
-from fedforget_server.erasures.assignments import Lease, lifecycle
-from fedforget_worker.compute import ComputeProcess, Failure, Processes
+from fedforget_server.erasures.assignments import Lease, helping, lifecycle
+from fedforget_worker.compute import ComputeProcess, Failure, Processes, Work
 
 logger = logging.getLogger(__name__)
 
 WATCH_INTERVAL = 0.25
 RENEWALS_PER_LEASE = 4
+GRACE = 1.0
 
 
 class Worker:
@@ -45,14 +48,35 @@ class Worker:
 
     def watch(self, model_name: str) -> None:
         with self._in_a_task:
-            if not self._wait_until_free():
+            if self._wait_until_free():
+                self._compute(model_name)  # if it fails, the reconciler asks again
+
+    def help(self, invitation: helping.Invitation) -> None:
+        """An invitation that is out of date, or this worker's own, does nothing."""
+
+        def has_ended() -> bool:
+            with contextlib.suppress(DBAPIError), self.backend.read() as db:
+                return not helping.is_open(db, invitation)
+            return False
+
+        with self._in_a_task:
+            if not self._wait_until_free() or invitation.lease in self._is_waiting or has_ended():
                 return
-            with self.processes.lent() as compute:
-                compute.begin(model_name)
-                while not self._stopping.is_set():
-                    if compute.has_ended(WATCH_INTERVAL):
-                        compute.failure()  # the reconciler asks again
-                        break
+            with self.backend.read() as db:
+                if helping.is_a_job_in_line(db, self.queues):
+                    return
+            failure = self._compute(replace(invitation, queues=self.queues), has_ended)
+            if failure and not has_ended():
+                logger.warning("Job %s got no more help: %s", invitation.job_id, failure.message)
+
+    def _compute(self, work: Work, is_needless: Callable[[], bool] = bool) -> Failure | None:
+        """For work that holds no lease. Once it is needless, it has a moment to end by itself."""
+        with self.processes.lent() as compute:
+            compute.begin(work)
+            while not compute.has_ended(WATCH_INTERVAL):
+                if self._stopping.is_set() or (is_needless() and not compute.has_ended(GRACE)):
+                    return None
+            return compute.failure()
 
     def stop(self) -> None:
         """Returns once each job has been handed back."""
@@ -145,6 +169,10 @@ def running(
     def watch(model_name: str) -> None:
         worker.watch(model_name)
 
+    def help_with_a_job(invitation: dict[str, Any]) -> None:
+        worker.help(helping.Invitation(**invitation))
+
+    app.task(name=helping.HELP, shared=False)(help_with_a_job)
     app.task(name=lifecycle.RUN_JOBS, shared=False)(run_jobs)
     app.task(name=lifecycle.WATCH, shared=False)(watch)
     app.set_default()  # Celery finds tasks through its current app, which is per thread

@@ -29,6 +29,7 @@ class Settings(BaseSettings):
     reserve_bytes: int | None = Field(None, ge=0)
     lease_seconds: float = Field(30, ge=1)
     max_waiting_jobs: int = Field(8, ge=0)
+    max_workers_per_job: int = Field(8, ge=1)
 
     @property
     def folder(self) -> Path:

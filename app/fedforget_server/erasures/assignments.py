@@ -12,6 +12,7 @@ from fedforget_server.core.storage.blobs import Blob, Workspace
 from fedforget_server.erasures import (
     artifacts,
     binding,
+    helping,
     lifecycle,
     people,
     preflight,
@@ -57,6 +58,7 @@ __all__ = [
     "Result",
     "add_file",
     "file_of",
+    "helping",
     "lifecycle",
     "relearning",
 ]

@@ -74,9 +74,9 @@ def wake(backend: Backend, model_name: str) -> None:
         send(backend, RUN_JOBS, model_name, job.queue)
 
 
-def send(backend: Backend, task: str, model_name: str, queue: str) -> None:
+def send(backend: Backend, task: str, argument: object, queue: str, expires: float = 600) -> None:
     try:
-        backend.celery.send_task(task, [model_name], queue=queue, expires=600)
+        backend.celery.send_task(task, [argument], queue=queue, expires=expires)
     except OperationalError:
         logger.warning("The broker is not available; the job stays queued.")
 

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -12,14 +12,14 @@ from fedforget.protocol.api.sites import MARKS_OF
 from fedforget.protocol.orders import Order
 from fedforget_server import log
 from fedforget_server.core.backend import Backend
-from fedforget_server.core.database import new_id, now
+from fedforget_server.core.database import now
 from fedforget_server.core.signals import LOOK_ANYWAY_AFTER, announce
 from fedforget_server.core.storage.blobs import Blob
 from fedforget_server.erasures.lifecycle import Lease
 from fedforget_server.erasures.tables.jobs import Job
 from fedforget_server.registry import clients
 from fedforget_server.sites import absences, orders
-from fedforget_server.sites.tables import SiteWork
+from fedforget_server.sites.tables import JobHelper, SiteWork
 
 WAITING_AFTER = 1.0  # seconds with nothing to do. The job is then `waiting`, and its worker free
 
@@ -29,7 +29,8 @@ class Outgoing:
     client: str
     order: Order
     inputs: Mapping[str, Blob]
-    id: str = field(default_factory=lambda: new_id("work"))
+    id: str
+    helper_id: str | None = None
 
 
 class SiteOrders:
@@ -55,13 +56,14 @@ class SiteOrders:
                     job_id=job.id,
                     model_name=job.model_name,
                     client=each.client,
+                    helper_id=each.helper_id,
                     order=orders.ORDER.dump_python(each.order, mode="json"),
                     inputs={n: {"key": b.key, "sha256": b.sha256} for n, b in each.inputs.items()},
                 )
                 db.add(work)
-                announce(db, orders.work_topic(job.model_name, each.client))
+                announce(db, each.helper_id or orders.work_topic(job.model_name, each.client))
             for each in batch:
-                if any(not name.startswith(MARKS_OF) for name in each.inputs):
+                if not (each.helper_id or all(n.startswith(MARKS_OF) for n in each.inputs)):
                     self._note_that_it_has_weights(db, job, each.client)
         self._taken = []
 
@@ -108,6 +110,16 @@ class SiteOrders:
             self._show_who_is_awaited()
         return answer
 
+    def wait_for_a_helper(self, work_id: str, until: float) -> SiteWork | None:
+        """None if it has left, or is later than that moment of `time.monotonic`."""
+        helper_id = self._sent[work_id].helper_id
+
+        def is_lost() -> bool:
+            with self._backend.read() as db:
+                return time.monotonic() > until or db.get(JobHelper, helper_id) is None
+
+        return self._take(work_id, gives_up=is_lost)
+
     def _take(self, work_id: str, gives_up: Callable[[], bool]) -> SiteWork | None:
         signal = threading.Event()
         with self._backend.signals.listening(self._lease.job_id, signal.set):
@@ -128,8 +140,8 @@ class SiteOrders:
         return work_id in self.arrived
 
     def _show_who_is_awaited(self) -> None:
-        awaited = self._sent.keys() - self.arrived.keys()
-        waiting_for = sorted({self._sent[work_id].client for work_id in awaited})
+        awaited = (self._sent[work_id] for work_id in self._sent.keys() - self.arrived.keys())
+        waiting_for = sorted({work.client for work in awaited if not work.helper_id})
         if waiting_for != self._waiting_for:
             self._waiting_for = waiting_for
             with self._backend.write(self._model_name) as db:

@@ -19,7 +19,7 @@ from fedforget_server.core.storage.blobs import Blob, discard, keep
 from fedforget_server.registry import exclusions
 from fedforget_server.registry.tables.exclusions import Exclusion
 from fedforget_server.registry.tables.models import Client
-from fedforget_server.sites.tables import SiteWork
+from fedforget_server.sites.tables import JobHelper, SiteWork
 
 ORDER: TypeAdapter[Order] = TypeAdapter(Order)
 SEEN_PRECISION = 1.0  # seconds
@@ -95,6 +95,9 @@ def remove(db: Session, which: ColumnElement[bool]) -> None:
 
 def withdraw_work(db: Session, job_id: str) -> None:
     remove(db, SiteWork.job_id == job_id)
+    for helper in db.scalars(select(JobHelper).filter_by(job_id=job_id)).all():
+        announce(db, helper.id)
+        db.delete(helper)
 
 
 def as_of_now(db: Session, work: SiteWork) -> Order:

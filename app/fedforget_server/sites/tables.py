@@ -19,7 +19,8 @@ class SiteWork(Table):
     job_id: Mapped[str | None] = mapped_column(ForeignKey("jobs.id"), index=True)
     model_name: Mapped[str] = mapped_column(ForeignKey("models.name"))
     client: Mapped[str]
-    helper_id: Mapped[str | None]  # for a hosted site: the worker that is to carry it out
+    # For a hosted site: the worker that is to carry it out. `client` is then its data set's key.
+    helper_id: Mapped[str | None]
     order: Mapped[dict[str, Any]] = mapped_column(deferred=True)
     inputs: Mapped[dict[str, Any]]  # the key of each blob, by name
     created_at: Mapped[datetime] = mapped_column(default=now)
