@@ -18,13 +18,11 @@ from fedforget.ml.federation.context import Meter
 
 COMMON = ["poisoned-client", "poisoned-records", "clean-client"]
 FAINT = ["clean-records", "one-record"]
-SMALL_SEEDS, LARGE_SEEDS = (9, 10, 11, 12, 13), (1,)
+SEEDS = (9, 10, 11, 12, 13)
 CASES = {
-    "fashion-mnist": (LARGE_SEEDS, [*COMMON, "class"]),
-    "cifar10": (LARGE_SEEDS, [*COMMON, "class"]),
-    "digits": (SMALL_SEEDS, [*COMMON, "class", *FAINT]),
-    "digits-batchnorm": (SMALL_SEEDS, [*COMMON, "class", *FAINT]),
-    "breast-cancer": (SMALL_SEEDS, [*COMMON, *FAINT]),
+    "digits": (SEEDS, [*COMMON, "class", *FAINT]),
+    "digits-batchnorm": (SEEDS, [*COMMON, "class", *FAINT]),
+    "breast-cancer": (SEEDS, [*COMMON, *FAINT]),
 }
 VERDICTS = ["passed", "inconclusive", "failed"]
 

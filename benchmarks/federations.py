@@ -1,53 +1,65 @@
 """Trained federations and their retrained counterparts, cached on disk."""
 
-import os
 import time
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from functools import cache, cached_property, reduce
+from functools import cached_property, partial, reduce
 from operator import or_
 from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 
-from benchmarks.settings import SETTINGS
-from fedforget.ml import datasets, simulation
-from fedforget.ml.federation.context import History, JobContext, split_holdout
+from benchmarks import models, sources
+from benchmarks.settings import SETTINGS, Setting
+from fedforget.client import registration
+from fedforget.ml import architectures, simulation
+from fedforget.ml.federation.context import History, JobContext, Start, split_holdout
 from fedforget.ml.federation.rounds import Federation, RecordedRound
 from fedforget.ml.federation.sites.local import LocalSite
-from fedforget.ml.models.devices import best_device, derive_seed
+from fedforget.ml.federation.sites.policy import GuardedSite
+from fedforget.ml.models import canaries
+from fedforget.ml.models.devices import best_device, derive_seed, global_seed
 from fedforget.ml.models.network import TRAINING_PASSES, Network
 from fedforget.ml.models.records import Records, seeded
-from fedforget.ml.models.weights import Weights, flatten
+from fedforget.ml.models.weights import Weights, flatten, for_computing, tensors_of
+from fedforget.protocol.assumptions import CLEAN_START
 from fedforget.protocol.scope import Scope, hash_record_id
+from fedforget.protocol.spec import ModelSpec, TensorSpec
 
 ID_KEY = "00" * 32
-POISONED_SHARE = 0.3
+PEOPLE = 300  # in a batch, with ten records each
 FEWEST_TO_HALVE = 2000
 
 
-@cache
-def load_dataset(source: str, shrink: int, data_dir: Path) -> tuple[Records, Records]:
-    """`data_dir/<source>` as a folder of images where there is one; otherwise by name."""
-    folder = data_dir / source
-    data = datasets.load(str(folder) if folder.is_dir() else source, data_dir)
-    if shrink == 1:
-        return data.train, data.test
-    train, test = (
-        Records.of(torch.nn.functional.avg_pool2d(part.inputs, shrink), part.labels)
-        for part in (data.train, data.test)
-    )
-    return train, test
-
-
 def cached(path: Path, compute: Callable[[], Any]) -> Any:
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(f".{os.getpid()}.partial")
-        torch.save(compute(), partial)
-        partial.replace(path)
+    """Of several processes, one computes it and the others wait."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            torch.save(compute(), path.with_suffix(".partial"))
+            path.with_suffix(".partial").replace(path)
     return torch.load(path, best_device())
+
+
+def _spec_of(setting: Setting, records: Records) -> ModelSpec:
+    """As the SDK registers a model."""
+    if ":" not in setting.architecture:
+        return simulation.spec_for(setting.architecture, records, setting.training)
+    net = architectures.resolve("Architecture", setting.architecture, models.ALLOWED)()
+    inputs = registration.inputs_from(records[:2].inputs.cpu(), None, "")
+    told, classes, _ = registration.describe(net, inputs, setting.task, None, ())
+    return ModelSpec(
+        setting.architecture,
+        inputs[0].shape,
+        classes,
+        tuple(TensorSpec(**each) for each in told["manifest"]),
+        setting.training,
+        told["input_dtype"],
+        task=setting.task,
+        outputs=told["outputs"],
+    )
 
 
 class Case:
@@ -56,20 +68,16 @@ class Case:
     def __init__(self, name: str, seed: int, data_dir: Path, cache_dir: Path) -> None:
         self.name, self.seed, self.setting = name, seed, SETTINGS[name]
         self.folder = cache_dir / f"{name}-{seed}"
-        train, test = load_dataset(self.setting.source, self.setting.shrink, data_dir)
+        train, test = sources.load(self.setting.source, data_dir)
+        train = self._placed(train.sample(self.setting.most_records, seeded(seed)))
         # The service gets the hold-out. Figures come from test records that it never had.
-        unseen = test.sample(len(test), seeded(1))
+        unseen = self._placed(test.sample(len(test), seeded(1)))
         self.holdout, self.test = unseen[: len(unseen) // 2], unseen[len(unseen) // 2 :]
         if len(unseen) < FEWEST_TO_HALVE:
             self.holdout = self.test = unseen
-        self.network = Network(
-            simulation.spec_for(self.setting.architecture, train, self.setting.training)
-        )
+        self.network = Network(_spec_of(self.setting, train), allowed=models.ALLOWED)
         self.clients = simulation.split_by_dirichlet(
-            train.sample(self.setting.most_records, seeded(seed)),
-            self.setting.clients,
-            self.setting.concentration,
-            seed,
+            train, self.setting.clients, self.setting.concentration, seed
         )
         by_size = sorted(self.clients, key=lambda client: -len(self.clients[client]))
         self.poisoner, self.clean_client, *self.smaller_clients = by_size[2:]
@@ -77,14 +85,27 @@ class Case:
         held = self.clients[self.poisoner].labels.bincount(minlength=classes)
         # Any label but the poisoner's commonest leaves it enough records to poison.
         labels = [label for label in range(classes) if label != held.argmax()]
-        self.backdoor = simulation.Backdoor(labels[derive_seed(seed, "label") % len(labels)])
-        self.clients[self.poisoner], self.poisoned_rows = self.backdoor.plant(
-            self.clients[self.poisoner], POISONED_SHARE, seed
-        )
+        label = labels[derive_seed(seed, "label") % len(labels)]
+        self.backdoor, self.poisoned_rows = simulation.Backdoor(label, self.setting.trigger), []
+        if share := self.setting.poisoned_share:
+            self.clients[self.poisoner], self.poisoned_rows = self.backdoor.plant(
+                self.clients[self.poisoner], share, seed
+            )
         others = [label for label in range(classes) if label != self.backdoor.label]
         self.leaving_class = others[derive_seed(seed, "class") % len(others)]
 
+    def _placed(self, records: Records) -> Records:
+        inputs = records.inputs.to(best_device())
+        if self.setting.zoom > 1:
+            inputs = torch.nn.functional.interpolate(
+                inputs, None, self.setting.zoom, mode="bilinear"
+            )
+        return Records.of(inputs, records.labels)
+
     def rows_named(self, scenario: str) -> dict[str, list[int]]:
+        if scenario == "people":
+            share = min(10 * PEOPLE / sum(map(len, self.clients.values())), 0.1)
+            return {name: list(range(int(share * len(own)))) for name, own in self.clients.items()}
         clean = range(len(self.clients[self.clean_client]))
         return {
             "poisoned-records": {self.poisoner: self.poisoned_rows},
@@ -97,9 +118,11 @@ class Case:
         if scenario == "class":
             return [Scope(classes=frozenset([self.leaving_class]))]
         if named := self.rows_named(scenario):
-            [(client, rows)] = named.items()
-            ids = frozenset(hash_record_id(ID_KEY, str(row)) for row in rows)
-            return [Scope(records={client: ids})]
+            marks = {
+                client: frozenset(hash_record_id(ID_KEY, str(row)) for row in rows)
+                for client, rows in named.items()
+            }
+            return [Scope(records=marks)]
         queue = [self.poisoner, self.clean_client, *self.smaller_clients]
         leavers = {
             "poisoned-client": [queue[:1]],
@@ -130,10 +153,35 @@ class Case:
         """Who trains in each round."""
         names, random = list(self.clients), seeded(self.seed)
         draws = (torch.randperm(len(names), generator=random) for _ in range(self.setting.rounds))
-        return [[names[i] for i in draw[: self.setting.clients_a_round]] for draw in draws]
+        drawn = ([names[i] for i in draw[: self.setting.clients_a_round]] for draw in draws)
+        return [
+            [name for name in each if name != self.poisoner or number >= self.setting.joins_at]
+            for number, each in enumerate(drawn)
+        ]
+
+    def start(self, seed: int) -> Weights:
+        """As the model's own code builds it, so with any pre-trained weights."""
+        network = self.network
+        with global_seed(seed, network.device):
+            spec = network.spec
+            net = architectures.build(
+                spec.architecture, spec.input_shape, spec.num_classes, models.ALLOWED
+            )
+        built = tensors_of(net)
+        return for_computing({s.name: built[s.name].data for s in spec.exchanged}, network.device)
+
+    def _with_canaries(self, client: str, own: Records) -> Records:
+        planted = canaries.planted(self.network, ID_KEY, client, frozenset())
+        parts = [own, *[planted] * canaries.COPIES]
+        inputs = torch.cat([part.inputs.to(best_device()) for part in parts])
+        return Records.of(inputs, torch.cat([part.labels for part in parts]))
 
     def _train(self, clients: dict[str, Records], seed: int) -> Any:
-        start = self.network.fresh_weights(seed)
+        start = self.start(seed)
+        if self.setting.has_canaries:
+            clients = {
+                name: own and self._with_canaries(name, own) for name, own in clients.items()
+            }
         return start, simulation.train_federation(
             self.network,
             start,
@@ -141,6 +189,7 @@ class Case:
             self.setting.rounds,
             seed,
             lambda number, client: client in self.schedule[number],
+            self.setting.rate,
         )
 
     @cached_property
@@ -152,16 +201,19 @@ class Case:
             weights, rounds = self._train(self.clients, self.seed)
             signed, absolute = dict.fromkeys(self.clients, 0), dict.fromkeys(self.clients, 0)
             lengths = []  # of each update's tensors, which is what FedEraser reads
-            for updates, result in rounds:
+            clean = weights if self.setting.joins_at else None
+            for number, (updates, result) in enumerate(rounds):
                 total = sum(examples for _, examples in updates.values())
                 lengths.append({})
                 for client, (update, examples) in updates.items():
                     delta = {name: update[name] - weights[name] for name in names}
-                    lengths[-1][client] = {name: float(d.norm()) for name, d in delta.items()}
+                    norms = torch.stack([each.norm() for each in delta.values()])
+                    lengths[-1][client] = dict(zip(names, norms.tolist(), strict=True))
                     signed[client] = signed[client] + flatten(delta, names) * (examples / total)
                     absolute[client] = absolute[client] + flatten(delta, names).abs()
-                weights = result
-            return {"weights": weights, "signed": signed, "absolute": absolute, "lengths": lengths}
+                weights, clean = result, result if number < self.setting.joins_at else clean
+            history = {"signed": signed, "absolute": absolute, "lengths": lengths}
+            return {"weights": weights, "before_the_poisoner": clean, **history}
 
         return cached(self.folder / "original.pt", train)
 
@@ -169,11 +221,11 @@ class Case:
         """From another initialisation and in another order, without the scenario's data."""
 
         def train() -> dict[str, Any]:
-            kept, start = self.retained(self.scope(scenario)), time.process_time()
+            kept, start = self.retained(self.scope(scenario)), time.perf_counter()
             _, rounds = self._train(kept, derive_seed(self.seed, scenario, repeat))
             for _, weights in rounds:  # noqa: B007 - only the last is wanted
                 pass
-            return {"weights": weights, "seconds": time.process_time() - start}
+            return {"weights": weights, "seconds": time.perf_counter() - start}
 
         return cached(self.folder / f"retraining-{scenario}-{repeat}.pt", train)
 
@@ -181,23 +233,45 @@ class Case:
         kept = self.retained(scope)
         return self._flops(sum(len(kept[name]) for clients in self.schedule for name in clients))
 
-    def job(self, forget: Scope, exclude: Scope | None = None) -> tuple[JobContext, JobContext]:
-        """The request as a worker sets it up: for the method, and for the audit."""
-        absolute = self.trained["absolute"]
+    def job(
+        self, forget: Scope, exclude: Scope | None = None, *, remote: bool = False
+    ) -> tuple[JobContext, JobContext]:
+        """The request as a worker sets it up: for the method, and for the audit.
+
+        `remote` sites hold to an agent's default policy.
+        """
+        absolute, exclude = self.trained["absolute"], exclude or forget
+        sites = self._guarded_sites(exclude) if remote else self.sites
+        declared = self.start(self.seed) if self.setting.has_clean_start else None
+        start = declared and Start(declared, assumptions=[CLEAN_START])
+        if start and self.setting.joins_at and exclude == Scope(clients=frozenset([self.poisoner])):
+            weights = self.trained["before_the_poisoner"]
+            start = replace(start, weights=weights, rounds_done=self.setting.joins_at)
 
         def sums(clients: Collection[str]) -> tuple[torch.Tensor, int]:
             updates = sum(name in clients for past in self.schedule for name in past)
             return sum(absolute[name] for name in sorted(clients)), updates
 
-        schedule = [RecordedRound(clients) for clients in self.schedule]
+        schedule = [
+            RecordedRound(each, self.setting.rate(n)) for n, each in enumerate(self.schedule)
+        ]
         tuning, audited = split_holdout(self.holdout)
         job = JobContext(
             Federation(
-                self.network, self.sites, list(self.sites), forget, exclude or forget, schedule
+                self.network,
+                sites,
+                list(sites),
+                forget,
+                exclude,
+                schedule,
+                remote=sites if remote else (),
             ),
             self.trained["weights"],
             tuning,
             seed=self.seed,
+            start=start,
+            canary_key=ID_KEY,
+            declared_start=declared,
             history=(
                 (lambda: History(*sums(self.clients), *sums(forget.clients)))
                 if forget.is_whole_clients
@@ -205,6 +279,18 @@ class Case:
             ),
         )
         return job, replace(job, holdout=audited)
+
+    def _guarded_sites(self, filed: Scope) -> dict[str, GuardedSite]:
+        return {
+            name: GuardedSite(
+                self.network,
+                own,
+                list(map(str, range(len(own)))),
+                ID_KEY,
+                filed=partial(filed.at, name),
+            )
+            for name, own in self.clients.items()
+        }
 
     @property
     def round_flops(self) -> float:
@@ -217,3 +303,12 @@ class Case:
     def accuracy(self, weights: Weights, records: Records) -> float:
         predicted = self.network.logits(weights, records).argmax(1)
         return 100 * float((predicted == records.labels).float().mean())
+
+    def backdoor_success(self, weights: Weights) -> float | None:
+        return (
+            self.accuracy(weights, self.backdoor.probe(self.test)) if self.poisoned_rows else None
+        )
+
+    def quality(self, weights: Weights, records: Records) -> float:
+        """The task's measure, in points."""
+        return 100 * self.network.task.quality(*self.network.score(weights, records).observed)

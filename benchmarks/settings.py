@@ -1,10 +1,11 @@
 """The federations that the benchmarks train."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 from fedforget.protocol.spec import Training
 
-IID = 1e6  # a Dirichlet concentration at which each record goes to any client alike
+AUGMENT = "benchmarks.models:crop_and_flip"
 
 
 @dataclass(frozen=True)
@@ -17,37 +18,65 @@ class Setting:
     training: Training
     most_records: int = 60_000
     clients_a_round: int | None = None  # default: all
-    shrink: int = 1  # images are this many times smaller on each side
+    zoom: int = 1  # images are this many times larger on each side
+    has_cosine_schedule: bool = False
+    has_clean_start: bool = False
+    joins_at: int = 0  # the round in which the poisoner first trains
+    poisoned_share: float = 0.3
+    trigger: str = "corner"
+    has_canaries: bool = False
+    task: str = "multiclass"
+
+    def rate(self, number: int) -> float:
+        share = (1 + math.cos(math.pi * number / self.rounds)) / 2
+        return self.training.lr * (share if self.has_cosine_schedule else 1)
 
 
+def _well_trained(source: str, model: str, *others: object, **more: object) -> Setting:
+    return Setting(source, f"benchmarks.models:{model}", *others, has_cosine_schedule=True, **more)
+
+
+SGD = Training(lr=0.2, momentum=0.9, weight_decay=5e-4, batch_size=128, augment=AUGMENT)
+ADAMW = Training("adamw", 1e-3, weight_decay=0.01, augment=AUGMENT)
+PRETRAINED = {"has_clean_start": True, "zoom": 2}
+CIFAR = _well_trained("cifar10", "convnet", 8, 1.0, 40, SGD)
 LARGE = Training(lr=0.02, momentum=0.9)
 SMALL = Training(lr=0.03, momentum=0.9, batch_size=16)
 SETTINGS = {
-    # For the methods.
-    "fashion": Setting("fashion-mnist", "cnn", 10, 0.1, 20, LARGE, 20_000),
-    "fashion-iid": Setting("fashion-mnist", "cnn", 10, IID, 20, LARGE, 20_000),
-    "fashion-partial": Setting("fashion-mnist", "cnn", 20, 0.5, 20, LARGE, 40_000, 10),
-    "fashion-long": Setting("fashion-mnist", "cnn", 10, 0.1, 100, LARGE, 12_000),
-    "cifar": Setting("cifar10", "resnet8", 10, 0.3, 20, LARGE, 12_000, shrink=2),
-    "cifar-iid": Setting("cifar10", "resnet8", 10, IID, 20, LARGE, 12_000, shrink=2),
-    "cifar-long": Setting("cifar10", "resnet8", 10, 0.3, 100, LARGE, 8000, shrink=2),
+    "cifar": CIFAR,
+    "cifar-late": replace(CIFAR, has_clean_start=True, joins_at=32),
+    "cifar-long": _well_trained("cifar10", "narrow_convnet", 5, 1.0, 200, SGD, 15_000),
+    "fine-tuned": _well_trained("cifar10", "tuned_resnet", 6, 1.0, 12, ADAMW, 6000, **PRETRAINED),
+    "frozen": _well_trained(
+        *("cifar10", "frozen_resnet", 6, 1.0, 12, Training("adamw", 1e-2, batch_size=128), 30_000),
+        **PRETRAINED,
+    ),
+    "lora": _well_trained(
+        *("fortunes", "AdaptedEncoder", 5, 1.0, 12, Training("adamw", 3e-3, batch_size=32)),
+        has_clean_start=True,
+        poisoned_share=0,
+    ),
+    "table": _well_trained(
+        *("table", "risk_model", 8, 3.0, 40, Training("adamw", 3e-3, 0, 0.01, 128)),
+        poisoned_share=0,
+        task="binary",
+    ),
+    "fashion-batchnorm": _well_trained(
+        "fashion-mnist", "grey_convnet", 7, 1.0, 20, replace(SGD, lr=0.1, augment=None), 14_000
+    ),
     "resnet18": Setting("cifar10", "resnet18-cifar", 10, 0.1, 100, LARGE),
-    "breast-cancer": Setting("breast-cancer", "mlp", 4, 2.0, 30, SMALL),
-    # For the audit, with breast-cancer.
+    # Small, and trained with no schedule or augmentation.
+    "fashion": Setting("fashion-mnist", "cnn", 10, 0.1, 20, LARGE, 20_000),
     "fashion-mnist": Setting("fashion-mnist", "cnn", 10, 0.1, 20, LARGE),
-    "cifar10": Setting("cifar10", "cnn", 8, 0.5, 20, LARGE, 20_000),
     "digits": Setting("digits", "cnn", 6, 0.5, 30, SMALL),
     "digits-batchnorm": Setting("digits", "resnet8", 6, 0.5, 20, SMALL),
+    "breast-cancer": Setting("breast-cancer", "mlp", 4, 2.0, 30, SMALL),
 }
+for name in ("cifar", "fashion-batchnorm", "digits", "digits-batchnorm"):
+    SETTINGS[f"{name}-stripes"] = replace(SETTINGS[name], trigger="stripes")
+    SETTINGS[f"{name}-centre"] = replace(SETTINGS[name], trigger="centre")
+    SETTINGS[f"{name}-clean"] = replace(SETTINGS[name], poisoned_share=0)
+    SETTINGS[f"{name}-canaries"] = replace(SETTINGS[name], poisoned_share=0, has_canaries=True)
 PRESETS = {
-    "cpu": [
-        *["fashion/poisoned-client", "fashion/clean-client"],
-        *["fashion/poisoned-records", "fashion/class"],
-        "fashion-iid/three-clients",
-        *["fashion-partial/poisoned-client", "fashion-partial/five-requests"],
-        *["cifar/poisoned-client", "cifar-iid/clean-records"],
-        "breast-cancer/poisoned-client",
-        *["fashion-long/poisoned-client", "cifar-long/poisoned-client"],
-    ],
-    "gpu": ["resnet18/poisoned-client", "resnet18/clean-records", "resnet18/class"],
+    "cpu": ["fashion/poisoned-client"],
 }

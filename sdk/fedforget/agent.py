@@ -20,6 +20,7 @@ from fedforget.client.tensors import record_ids
 from fedforget.client.transport import WORTH_RETRYING, Transport, path_of
 from fedforget.errors import FedforgetError, ServiceError, UnreachableError, VerificationError
 from fedforget.ml.federation.sites.policy import GuardedSite, RefusedError
+from fedforget.ml.models import canaries
 from fedforget.ml.models.devices import is_spoiled
 from fedforget.ml.models.network import Network, allowed_architectures
 from fedforget.ml.models.records import Records
@@ -27,6 +28,7 @@ from fedforget.ml.models.weights import Weights, for_computing, for_saving
 from fedforget.protocol.api.sites import Enrolment, ReplyIn, Work
 from fedforget.protocol.orders import Replay, TrainingOrder
 from fedforget.protocol.spec import listed
+from fedforget.site_canaries import with_canaries
 from fedforget.site_data import Collate, records_of
 from fedforget.site_inputs import FetchedInputs
 from fedforget.site_log import SiteLog, default_path
@@ -104,6 +106,20 @@ class SiteAgent:
         }
         self._transport.call("PUT", "/site/acknowledgement", acknowledgement)
         return retained
+
+    def with_canaries(
+        self, dataset: Dataset[Any], columns: Sequence[str] | None = None
+    ) -> Dataset[Any]:
+        """The data set, and a few made-up records by which this site's removal can be tested.
+
+        Train on the result, and give the agent the data set without them.
+        """
+        enrolment = self._enrolment()
+        erased = enrolment.exclusions
+        if erased.everything:
+            return dataset
+        own = canaries.planted(self._site.network, enrolment.id_key, self.client, erased.classes)
+        return with_canaries(dataset, own, columns)
 
     def run(self, stop: threading.Event | None = None) -> None:
         """Work until `stop` is set. It rides out a service that is down."""

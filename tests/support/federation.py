@@ -9,9 +9,10 @@ import torch
 from safetensors.torch import load, load_file, save
 
 from fedforget.ml import architectures, datasets, simulation
+from fedforget.ml.federation.context import History
 from fedforget.ml.measures import statistics
 from fedforget.ml.models.network import Network
-from fedforget.ml.models.weights import for_saving, manifest_of
+from fedforget.ml.models.weights import flatten, for_saving, manifest_of
 from fedforget.protocol.spec import ModelSpec, Training
 from tests.support.processes import FACTORIES
 
@@ -44,6 +45,15 @@ class Federation:
 
     def train(self, start, clients, rounds):
         return list(simulation.train_federation(self.network, start, clients, rounds, seed=0))
+
+    def history_of(self, leaver):
+        names, sums, base = self.network.parameter_names, dict.fromkeys(NAMES, 0), self.start
+        for updates, result in self.rounds:
+            for client, (weights, _) in updates.items():
+                sums[client] += (flatten(weights, names) - flatten(base, names)).abs()
+            base = result
+        rounds = len(self.rounds)
+        return History(sum(sums.values()), len(NAMES) * rounds, sums[leaver], rounds)
 
     def register(self, service, **options):
         return service.register_model(

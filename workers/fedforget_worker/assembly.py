@@ -14,7 +14,7 @@ from fedforget.ml.models.weights import Weights
 from fedforget.ml.unlearning import Unlearning
 from fedforget.protocol.marks import FINGERPRINT, SUBJECT, fingerprints
 from fedforget.protocol.spec import Privacy
-from fedforget_server.erasures.assignments import Assignment, LeasedJob, file_of
+from fedforget_server.erasures.assignments import Assignment, LeasedJob, Model, file_of
 from fedforget_worker.cache import StoredCache
 from fedforget_worker.files import Files
 from fedforget_worker.given import assumptions_of
@@ -59,10 +59,17 @@ def federation_of(
         trained_on={name: client.examples for name, client in plan.clients.items()},
         remote=remote,
         spread=hosted.are_local_steps_quicker(),
-        privacy=plan.model.privacy or Privacy(),
+        privacy=_privacy_of(plan.model),
         absent=dispatcher.absent,
         asked=dispatcher.asked,
     )
+
+
+def _privacy_of(model: Model) -> Privacy:
+    """Until the operator has said either way, a sign of private training counts as such."""
+    if model.privacy is None:
+        return Privacy(secure_aggregation=bool(model.privacy_sign))
+    return model.privacy
 
 
 def assemble(
@@ -114,6 +121,7 @@ def assemble(
         start=_start(assignment, files),
         declared_start=declared,
         data_free=plan.model.data_free,
+        canary_key=key,
         history=partial(files.history, plan) if has_history else None,
         cache=StoredCache(assignment, files),
         report=ProgressReporter(assignment),

@@ -10,7 +10,8 @@ EVERY = 0.5
 SPANS = {
     "loading": (0.0, 0.02),
     "training the generator": (0.02, 0.2),
-    "ascending": (0.2, 0.3),
+    "training an outsider": (0.2, 0.25),
+    "ascending": (0.25, 0.3),
     "dampening": (0.02, 0.3),
     "recovering": (0.3, 0.5),
     "retraining": (0.02, 0.5),

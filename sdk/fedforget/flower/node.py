@@ -24,7 +24,7 @@ from fedforget.flower import enrolment, privacy, simulation
 from fedforget.flower.messages import IDENTIFY, RECORD, SERVE, SITTING_OUT
 
 if TYPE_CHECKING:
-    from torch.utils.data import Dataset, Subset
+    from torch.utils.data import Dataset
 
     from fedforget.agent import SiteAgent
     from fedforget.site_data import Collate
@@ -94,11 +94,12 @@ class Node:
         batch = self.collate(records)
         return itemgetter(*self.columns)(batch) if self.columns else batch
 
-    def retained(self, context: Context) -> Subset[Any]:
+    def retained(self, context: Context, *, canaries: bool = False) -> Dataset[Any]:
         """The data set, less all that has to be forgotten. Train on this.
 
         It is never empty: with nothing left, the handler ends here and the node sits the round out.
         While the service is down, it is the records that were allowed when it last answered.
+        `canaries` adds those of `SiteAgent.with_canaries`, while the service is up.
         """
         from torch.utils.data import Subset
 
@@ -109,8 +110,11 @@ class Node:
         loaded = self.load(context)
         names = record_ids(loaded[1])
         try:
-            rows = self.agent(context, *loaded).retained_indices()
+            agent = self.agent(context, *loaded)
+            rows = agent.retained_indices()
             context.state[RECORD] = ConfigRecord({"allowed": [names[row] for row in rows]})
+            if canaries and rows:
+                return agent.with_canaries(Subset(loaded[0], rows), self.columns)
         except UnreachableError:
             if RECORD not in context.state:
                 raise

@@ -59,7 +59,7 @@ def unchanged(job: JobContext) -> Unlearned:
         why = "stored weights are already what retraining would make"
         return Unlearned(job.untrained("unchanged"), [{"step": "reuse", "why": why}])
     why = "an earlier request's edit aimed at this data, and this method can do no more"
-    return Unlearned(job.original, [{"step": "reuse", "why": why}])
+    return Unlearned(job.original, [{"step": "reuse", "why": why}], spared_a_share=True)
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,13 @@ class Unlearning:
             control=control,
             classes=self.classes,
             absent=self.absent,
+            early=unlearned.early,
+            only_spared=unlearned.spared_a_share,
         )
+        if unlearned.caveat:
+            first = [unlearned.caveat] if findings.verdict == "passed" else []
+            reasons = dict.fromkeys([*first, *findings.reasons, unlearned.caveat])
+            findings = replace(findings, reasons=list(reasons))
         return Audited(weights, unlearned, ledger, findings, meter.read())
 
     def _control(self, method: Method) -> Weights | None:
@@ -172,7 +178,7 @@ class Unlearning:
         is_worse = utility and (utility.class_losses or utility.drop.value > utility.tolerance)
         is_worth_it = is_worse and utility and utility.outcome != "explained"
         if (
-            "lockstep retraining" in steps
+            {"lockstep retraining", "head retraining"}.intersection(steps)
             and is_worth_it
             and can_retrain
             and parameters.max_cost >= 2

@@ -98,11 +98,16 @@ class TrainHead(Strict):
     exclude: Selection
     seed: int
     features_key: str
+    every_record: bool = False  # or only as many as a head needs
+    lr: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Ascend(Strict):
-    """Push `model` away from the records to forget, protecting what `generator` makes."""
+    """Push `model` away from the records to forget, protecting what `generator` makes.
+
+    With a model `outsider`, only from those that it cannot explain, and none of the audit's share.
+    """
 
     op: Literal["ascend"] = "ascend"
     exclude: Selection
@@ -138,6 +143,7 @@ class ScoreForgotten(Strict):
     op: Literal["score-forgotten"] = "score-forgotten"
     forget: Selection
     most: int
+    only_spared: bool = False  # the share that no ascent on chosen records sees
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -50,8 +50,11 @@ class CondaParameters(Common):
     alpha: float | None = setting(None, "α: dampen below this ratio. Default: chosen.", gt=0)
     dampening: float = setting(0.0, "λ: a chosen weight is scaled by min(λ·ratio, U).", ge=0)
     upper_bound: float = setting(1.0, "U.", ge=0, le=100)
+    recover: bool = setting(
+        True, "Where sites answer, dampen harder and then train the whole network briefly."
+    )
     recovery_rounds: int = setting(
-        0, "Rounds of FedCARE's head recovery afterwards.", ge=0, le=1000
+        0, "Rounds of FedCARE's head recovery, in place of that.", ge=0, le=1000
     )
 
 
@@ -61,6 +64,9 @@ class FedcareParameters(Common):
     loss: Literal["margin", "cross-entropy"] = setting("margin", "The paper: cross-entropy.")
     reference: Literal["mixed", "generated"] = setting(
         "mixed", "Mixed adds the site's retained records. The paper: generated."
+    )
+    records: Literal["chosen", "all"] = setting(
+        "chosen", "Of a whole client, those that the other sites cannot explain. The paper: all."
     )
     steps: int | None = setting(
         None, "Steps of ascent. Default: a stopping rule.", ge=1, le=100_000

@@ -102,6 +102,10 @@ class ModelSpec(Strict):
         return any(spec.role == "personal" for spec in self.manifest)
 
     @property
+    def has_frozen_parameters(self) -> bool:
+        return any((spec.kind, spec.role) == ("parameter", "frozen") for spec in self.manifest)
+
+    @property
     def has_classes(self) -> bool:
         """Whether each record is of one class."""
         return self.task in TASKS_WITH_CLASSES

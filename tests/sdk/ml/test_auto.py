@@ -13,7 +13,7 @@ from fedforget.ml.federation.lockstep import Lockstep
 from fedforget.ml.federation.rounds import Federation, RecordedRound
 from fedforget.ml.federation.sites.gradient import mean_gradient, next_records
 from fedforget.ml.federation.sites.local import LocalSite
-from fedforget.ml.methods import fast_retrain
+from fedforget.ml.methods import fast_retrain, planning
 from fedforget.ml.methods.auto import auto
 from fedforget.ml.methods.retrain import retrain
 from fedforget.ml.models import muon
@@ -56,7 +56,8 @@ def test_orthogonalising_keeps_directions_and_evens_their_lengths(seed, rows, co
 
 def test_a_frozen_layer_does_not_move():
     for orthogonal in ({"w": 0}, {}):
-        assert not muon.Optimizer("muon", orthogonal).direction("w", torch.zeros(3, 5), {}, 1).any()
+        optimizer = muon.Optimizer("muon", orthogonal)
+        assert not optimizer.directions({"w": torch.zeros(3, 5)}, {}, 1)["w"].any()
 
 
 @settings(max_examples=40)
@@ -155,7 +156,7 @@ def test_it_keeps_to_its_cap(federation, cap):
 
 
 def test_it_retrains_in_full_when_lockstep_falls_short(federation, monkeypatch):
-    monkeypatch.setattr(fast_retrain, "MUON_RATE", 1e-6)
+    monkeypatch.setattr(planning, "MUON_RATE", 1e-6)
 
     outcome = auto(job_for(federation, OSLO), AutoParameters())
 

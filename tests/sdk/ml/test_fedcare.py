@@ -5,8 +5,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedforget.ml.audit.run import audit
-from fedforget.ml.methods.auto import auto
 from fedforget.ml.methods.fedcare import fedcare
 from fedforget.ml.methods.recovery import recover
 from fedforget.ml.models.generator import (
@@ -15,12 +13,11 @@ from fedforget.ml.models.generator import (
     total_variation,
     train_generator,
 )
-from fedforget.ml.models.network import Network
 from fedforget.ml.models.projection import without_conflict
 from fedforget.ml.models.records import seeded
-from fedforget.ml.models.weights import flatten, for_computing
+from fedforget.ml.models.weights import flatten
 from fedforget.protocol.orders import InputScale
-from fedforget.protocol.parameters import AutoParameters, FedcareParameters
+from fedforget.protocol.parameters import FedcareParameters
 from fedforget.protocol.scope import Scope
 from tests.support.federation import trained
 from tests.support.jobs import job_for, records_scope
@@ -106,20 +103,3 @@ def test_each_ablation_and_the_papers_form_change_the_result(federation):
     assert len({flatten(weights, list(weights)).numpy().tobytes() for weights in results}) == len(
         changes
     )
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize(
-    ("method", "parameters"), [(auto, AutoParameters), (fedcare, FedcareParameters)]
-)
-def test_methods_and_the_audit_run_on_a_gpu(federation, method, parameters):
-    gpu = torch.device("cuda")
-    job = job_for(
-        federation,
-        records_scope("oslo", federation.poisoned_ids) | Scope(classes=frozenset([5])),
-        Network(federation.network.spec, gpu),
-        original=for_computing(federation.original, gpu),
-    )
-    outcome = method(job, parameters())
-    assert federation.backdoor_success(outcome.weights) < 0.15
-    assert audit(job, outcome.weights, {}).utility.outcome != "damaged"

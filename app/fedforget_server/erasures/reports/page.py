@@ -28,6 +28,7 @@ TESTS = {
     "implausible-labels": "Gives labels that the remaining data speaks against",
     "implausible-margins": "Leans toward those labels (AUC)",
     "calibrated-membership": "Knows these records better than unseen ones (AUC)",
+    "canaries": "Knows the client's canaries better than decoys (AUC)",
     "loss-attack": "The papers' loss attack (AUC)",
     "loss-by-class": "Has a lower loss on these records than on unseen ones like them (AUC)",
     "over-forgetting": "Over-forgetting: far below 50 would also leak (AUC)",

@@ -9,6 +9,7 @@ STEPS = {
     "conda": "ConDa, an edit of the weights",
     "ascent": "FedCARE, an edit of the weights",
     "lockstep retraining": "fast retraining",
+    "head retraining": "retraining of the head, on a frozen backbone",
     "retrain": "full retraining",
     "pipeline": "retraining in the operator's own pipeline",
     "reuse": "no training, only an audit of weights that were already stored",

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from fedforget.ml.audit import classes, probes, rules
+from fedforget.ml.audit import canaries, classes, probes, rules
 from fedforget.ml.audit.rules import Subject
 from fedforget.ml.federation.context import JobContext
 from fedforget.ml.federation.rounds import MOST_SCORED
@@ -48,7 +48,7 @@ class Evidence:
             return PERSONAL if self.network.spec.has_personal_tensors else NO_HOLDOUT
         return None if "reference" in self.models else NO_SITES
 
-    def test_records(self) -> None:
+    def test_records(self, *, only_spared: bool = False) -> None:
         """Each named client's records apart, so that one cannot hide among the others."""
         forget, census = self.federation.forget, self.federation.census
         inputs = dict(self.models)
@@ -59,7 +59,9 @@ class Evidence:
         def named(client: str) -> orders.Order:
             own = forget.at(client)
             return orders.ScoreForgotten(
-                forget=Selection(own.everything, own.marks), most=MOST_SCORED
+                forget=Selection(own.everything, own.marks),
+                most=MOST_SCORED,
+                only_spared=only_spared and own.everything,
             )
 
         replies = dict(self.federation.ask(forget.named_clients, named, inputs))
@@ -89,6 +91,13 @@ class Evidence:
         ):
             if "accuracy" in reply.summary.scores:
                 self.forgotten_accuracy[client] = reply.summary.scores["accuracy"]
+
+    def test_canaries(self, *, is_upload: bool) -> None:
+        """They need no site, so they can stand in for records that are out of reach."""
+        for check in canaries.checks(self.job, self.models, is_upload=is_upload):
+            self.checks.append(check)
+            if check.outcome == "cleared":
+                self.subjects[Subject("client", check.subject)] = None
 
     def test_class(self, label: int) -> None:
         subject, holdout = Subject("class", str(label)), self.holdout

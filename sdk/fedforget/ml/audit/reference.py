@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 
 from fedforget.ml.federation.context import JobContext
-from fedforget.ml.federation.lockstep import LOCAL_STEPS, Lockstep, Position, least_batch
+from fedforget.ml.federation.lockstep import Lockstep, Position, least_batch
 from fedforget.ml.federation.replies import DivergedError
 from fedforget.ml.federation.rounds import Federation, QuorumError
 from fedforget.ml.models.devices import derive_seed
@@ -26,7 +26,7 @@ GAIN = 0.7
 MOST_SPEED_UP = 5
 WARM_UP_EXCHANGES = 3
 COOL_DOWN_SHARE = 0.4
-LOCAL_EXCHANGES, LOCAL_RATE = 4, 0.05
+LOCAL_EXCHANGES, LOCAL_STEPS, LOCAL_RATE = 4, 16, 0.025
 FEWEST_ON_HOLDOUT, STEPS_ON_HOLDOUT = 100, 100
 
 
@@ -77,8 +77,8 @@ def _within_policy(federation: Federation, weights: Weights, seed: int) -> Weigh
     batch = max(round(records / LOCAL_EXCHANGES / LOCAL_STEPS), least_batch(federation))
     training = federation.network.spec.training
     is_adam = training.optimizer != "sgd"
-    lockstep = Lockstep(federation, batch, seed, "adam" if is_adam else "muon")
-    at, top = Position(weights, weights), 2 * training.lr if is_adam else LOCAL_RATE
+    lockstep = Lockstep(federation, batch, seed, "adam" if is_adam else "muon", LOCAL_STEPS)
+    at, top = Position(weights), training.lr if is_adam else LOCAL_RATE
     for done in range(LOCAL_EXCHANGES):
         lockstep.exchange(at, top * (1 - done / LOCAL_EXCHANGES))
     return at.weights

@@ -12,16 +12,18 @@ MEMBERSHIP_RULES = {
 }
 # For a start that is tested without a reference. A site's records may simply be easy, hence high.
 LOSS_RULE = Rule(found_above=0.65, clear_below=0.65, clear_value=0.65)
+CANARY_RULE = Rule(found_above=0.65, clear_below=0.72, clear_value=0.62)
 RECALL_RULE = Rule(found_above=0.10, clear_below=0.30, clear_value=0.01)
 OUTPUT_SHARE = 0.7  # of the way from the reference's AUC to the original's
 LEAST_OUTPUT_GAP = 0.2  # of the way from the reference's AUC to 1
 OUTPUT_AUC_WITHOUT_REFERENCE = 0.7
 OVER_FORGOTTEN_BELOW, OVER_FORGOTTEN_FALL = 0.35, 0.15
 LINGERING_ABOVE = 0.90
+MOST_LEFT = 0.05  # of the implausible labels that the original gave
 PROBE_SLACK, MOST_PROBE_EXCUSE = 0.10, 0.5
 
 # Only these can clear a subject. The others can only stand in the way.
-PROOFS = {*MEMBERSHIP_RULES, "class-output"}
+PROOFS = {*MEMBERSHIP_RULES, "class-output", "canaries"}
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,9 @@ def record_checks(client: str, scores: Mapping[str, ByModel]) -> list[Check]:
     }
     labels = checks.get("implausible-labels")
     if labels and labels.outcome != "no-signal":
+        before, after = labels.scores["original"], labels.scores["result"]
+        if labels.outcome == "cleared" and after.value > MOST_LEFT * before.value:
+            checks[labels.test] = replace(labels, outcome="unclear")
         # Such labels can be pushed just past the boundary, with the lesson still in the weights.
         margins = checks.get("implausible-margins")
         if margins and any(estimate.value > LINGERING_ABOVE for estimate in _after(margins.scores)):
@@ -80,6 +85,13 @@ def record_checks(client: str, scores: Mapping[str, ByModel]) -> list[Check]:
         if after.high < min(OVER_FORGOTTEN_BELOW, before.value - OVER_FORGOTTEN_FALL):
             checks[overdone.test] = replace(overdone, outcome="remains")
     return list(checks.values())
+
+
+def canary_check(client: str, scores: ByModel) -> Check:
+    """Far below chance is no better than far above: something has pushed them there."""
+    check = Subject("client", client).judged("canaries", scores, CANARY_RULE)
+    is_pushed = scores["result"].value < 1 - CANARY_RULE.clear_value
+    return replace(check, outcome="unclear") if is_pushed else check
 
 
 def output_rule(scores: ByModel) -> Rule:

@@ -42,18 +42,23 @@ def audit(
     control: Callable[[], Weights | None] | None = None,
     classes: Sequence[str] = (),
     absent: int | None = None,
+    early: Weights | None = None,
+    only_spared: bool = False,
 ) -> Findings:
     """`ledger` is what went into the result. Without one, that may have been anything.
 
     `given` are the assumptions that only the caller knows of. For `control`, see `Yardstick`.
     `absent` is how many remaining clients the result lacks, if not those that are out of reach.
+    `early` are an exact result's weights after a little of its training, which serve as reference.
+    `only_spared` tests just the share of a leaving client's records that the edit never saw.
     """
     ledger, federation = ledger or Ledger({"upload"}), job.federation
     provenance = ledger.provenance(job.start.provenance if job.start else ())
     exact = exposure(provenance, federation.forget) == "never"
     holdout = _enough_of_the_holdout(job)
     with federation.aside():
-        evidence = _gather(job, result, holdout, probes, exact)
+        evidence = Evidence(job, _models(job, result, holdout, probes, exact, early), holdout)
+        _test(evidence, probes, ledger, exact=exact, only_spared=only_spared)
         accuracy, models = evidence.accuracy(), evidence.models
         yardstick = Yardstick(federation, job.original, holdout, tolerance)
         kept = yardstick.judge(result, evidence.scored, control if exact else None)
@@ -87,26 +92,40 @@ def audit(
     )
 
 
-def _gather(
+def _models(
     job: JobContext,
     result: Weights,
     holdout: Records | None,
     probes: Mapping[str, Records],
     exact: bool,
-) -> Evidence:
+    early: Weights | None,
+) -> dict[str, Weights]:
     models = {"original": job.original, "result": result}
     if holdout is not None and (probes or _has_something_to_test(job)):
-        models |= _reference_and_relapse(job, result, exact)
+        if exact and early:
+            models["reference"] = early
+        else:
+            models |= _reference_and_relapse(job, result, exact)
     job.report("auditing: scoring", 0)
-    evidence = Evidence(job, models, holdout)
-    evidence.test_records()
-    for label in sorted(job.federation.forget.classes):
+    return models
+
+
+def _test(
+    evidence: Evidence,
+    probes: Mapping[str, Records],
+    ledger: Ledger,
+    *,
+    exact: bool,
+    only_spared: bool,
+) -> None:
+    evidence.test_records(only_spared=only_spared)
+    evidence.test_canaries(is_upload="upload" in ledger.sources)
+    for label in sorted(evidence.federation.forget.classes):
         evidence.test_class(label)
     for name, probe in probes.items():
         evidence.test_probe(name, probe)
     if exact:
         evidence.checks = list(map(rules.without_need_of_relapse, evidence.checks))
-    return evidence
 
 
 def _assumptions(

@@ -16,7 +16,8 @@ from fedforget.protocol.spec import listed
 
 # The tests that can find data in weights that are said never to have seen it. An unseen class can
 # stand out to an honest model, so `class-output` is not among them.
-CONTRADICTIONS = {*MEMBERSHIP_RULES, "class-recall", "probe"}
+CONTRADICTIONS = {*MEMBERSHIP_RULES, "class-recall", "probe", "canaries"}
+SILENT = {"no-signal", "reported"}
 
 
 def decide(
@@ -157,7 +158,7 @@ def _doubts(checks: Sequence[Check], subjects: Mapping[Subject, str | None]) -> 
         for check in checks
         if check.outcome == "unclear" and subjects.get(_subject(check)) is None
     ]
-    speaking = {_subject(c) for c in checks if c.test in PROOFS and c.outcome != "no-signal"}
+    speaking = {_subject(c) for c in checks if c.test in PROOFS and c.outcome not in SILENT}
     for subject, untested in subjects.items():
         if untested:
             doubts.append(untested)

@@ -77,6 +77,7 @@ class JobContext:
     declared_start: Weights | None = None  # the registered weights, if they are said to be clean
     data_free: Sequence[str] = ()  # patterns of tensors' names
     spare_holdout: Records | None = None  # for the audit: the part that it does not judge on
+    canary_key: str | None = None
     history: Callable[[], History] | None = None
     cache: Cache = field(default_factory=MemoryCache)
     report: Callable[[str, float], None] = lambda stage, done: None
@@ -143,6 +144,9 @@ class JobContext:
 class Unlearned:
     weights: Weights
     steps: list[dict[str, Any]]  # what was done, and why, for the report
+    early: Weights | None = None  # of a retraining: its weights after only a little of it
+    caveat: str | None = None  # what the report has to say of the method, whatever its verdict
+    spared_a_share: bool = False  # of each leaving client's records, for the audit to test
 
 
 class Meter:

@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
+import torch
+
 from fedforget.ml.federation.rounds import Federation
 from fedforget.ml.federation.sites import policy
 from fedforget.ml.models.devices import derive_seed
@@ -21,9 +23,9 @@ from fedforget.protocol import orders
 from fedforget.protocol.orders import FEWEST_IN_GRADIENT
 
 WARM_UP_STEPS = 3
-AVERAGE_SPAN = 5  # the average forgets at this over the exchanges so far: it spans their last fifth
-LOCAL_STEPS = 16
-LOCAL_RATE_SHARE = 0.5
+FULL_RATE_SHARE = 0.3  # of a run. The rate then falls in a straight line to zero
+NEWEST_STATISTICS = 0.15  # one step's records are too few for BatchNorm's
+BATCH_NORM_STATISTICS = ("running_mean", "running_var")
 OUTER_MOMENTUM = 0.4
 SMALLEST_BATCH = 4  # times the operator's, for models that are trained on very few at a time
 
@@ -33,9 +35,13 @@ class Position:
     """All that training needs in order to go on."""
 
     weights: Weights
-    average: Weights  # of recent weights: it is to them as the end of a cool-down would be
     moments: Weights = field(default_factory=dict)
     exchanges: int = 0
+
+
+def cooled(done: int, length: int) -> float:
+    """The share of the top rate, for a run of `length` exchanges."""
+    return min(1, (length - done) / length / (1 - FULL_RATE_SHARE))
 
 
 def least_batch(federation: Federation) -> int:
@@ -48,10 +54,7 @@ class Lockstep:
     batch: int  # records in a step, over all sites
     seed: int
     optimizer: Literal["muon", "adam"] = "muon"
-
-    @cached_property
-    def local_steps(self) -> int:
-        return LOCAL_STEPS if self.federation.guarded or self.federation.spread else 1
+    local_steps: int = 1
 
     @cached_property
     def _at_the_worker(self) -> Optimizer:
@@ -72,8 +75,15 @@ class Lockstep:
     @property
     def flops(self) -> int:
         """Of an exchange, about."""
-        gradients = TRAINING_PASSES * self.federation.network.forward_flops * self.records
-        return gradients + self._at_the_worker.flops
+        flops = TRAINING_PASSES * self.federation.network.forward_flops * self.records
+        if self.local_steps == 1:
+            return flops + self._at_the_worker.flops
+        for turn in self.turns(0).values():
+            at_the_site = Optimizer.of(
+                self.optimizer, self.federation.network, len(turn) // self.local_steps
+            )
+            flops += self.local_steps * at_the_site.flops
+        return flops
 
     def turns(self, exchange: int) -> dict[str, range]:
         """Each site's records for this exchange. A small site sits out until it is owed enough."""
@@ -96,8 +106,6 @@ class Lockstep:
         step = self._one_step if self.local_steps == 1 else self._several_steps
         if moved := step(at, turns, rate):
             at.weights = {spec.name: moved[spec.tied_to or spec.name] for spec in network.exchanged}
-            newest = AVERAGE_SPAN / (at.exchanges + AVERAGE_SPAN - 1)
-            at.average = between(at.average, at.weights, newest)
 
     def _one_step(self, at: Position, turns: dict[str, range], rate: float) -> Weights:
         federation = self.federation
@@ -111,16 +119,21 @@ class Lockstep:
             )
 
         replied = federation.average(turns, order, {"model": at.weights})
+        if not replied:
+            return {}
+        names = federation.network.parameter_names
+        gradients = {name: replied[name] for name in names}
+        downhill = self._at_the_worker.directions(gradients, at.moments, at.exchanges)
         rate *= min(1, at.exchanges / WARM_UP_STEPS)
-        for name in federation.network.parameter_names if replied else ():
-            downhill = self._at_the_worker.direction(name, replied[name], at.moments, at.exchanges)
-            replied[name] = at.weights[name].sub(downhill, alpha=rate)
-        federation.network.flops += self._at_the_worker.flops * bool(replied)
-        return replied
+        federation.network.flops += self._at_the_worker.flops
+        statistics = {n: t for n, t in replied.items() if n.endswith(BATCH_NORM_STATISTICS)}
+        newest = max(NEWEST_STATISTICS, 1 / at.exchanges)
+        return replied | between(at.weights, statistics, newest) | _less(at.weights, downhill, rate)
 
     def _several_steps(self, at: Position, turns: dict[str, range], rate: float) -> Weights:
         federation, small = self.federation, self.federation.under_the_floor
-        rate = max(LOCAL_RATE_SHARE * rate, policy.least_rate(federation.network, self.optimizer))
+        # Below the sites' floor, they step at the floor and the worker takes a part of the way.
+        wanted, rate = rate, max(rate, policy.least_rate(federation.network, self.optimizer))
 
         def order(name: str) -> orders.Order:
             exclude, seed = federation.exclude.at(name), derive_seed(self.seed, name)
@@ -147,9 +160,9 @@ class Lockstep:
         )
         federation.check_quorum()
         for name in federation.network.parameter_names if reached else ():
-            change = reached[name] - at.weights[name]
+            change = (reached[name] - at.weights[name]) * (wanted / rate)
             velocity = at.moments[name] = change + OUTER_MOMENTUM * at.moments.get(name, 0 * change)
-            reached[name] = reached[name] + OUTER_MOMENTUM * velocity  # Nesterov
+            reached[name] = at.weights[name] + change + OUTER_MOMENTUM * velocity  # Nesterov
         return reached
 
     def _have_sent_enough(self, small: set[str]) -> set[str]:
@@ -161,8 +174,13 @@ class Lockstep:
 
     def _as_if_stepped(self, at: Position, trained: Weights, rate: float) -> Weights:
         """An ordinary round moves little, so the worker takes its way as a gradient's."""
-        stepped = dict(trained)
-        for name in self.federation.network.parameter_names:
-            downhill = self._at_the_worker.direction(name, at.weights[name] - trained[name], {}, 1)
-            stepped[name] = at.weights[name].sub(downhill, alpha=rate * math.sqrt(self.local_steps))
-        return stepped
+        names = self.federation.network.parameter_names
+        uphill = {name: at.weights[name] - trained[name] for name in names}
+        downhill = self._at_the_worker.directions(uphill, {}, 1)
+        return trained | _less(at.weights, downhill, rate * math.sqrt(self.local_steps))
+
+
+def _less(weights: Weights, directions: Weights, rate: float) -> Weights:
+    before = [weights[name] for name in directions]
+    after = torch._foreach_sub(before, list(directions.values()), alpha=rate)
+    return dict(zip(directions, after, strict=True))

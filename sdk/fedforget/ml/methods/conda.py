@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedforget.errors import FedforgetError
 from fedforget.ml.federation.context import History, JobContext, Unlearned
-from fedforget.ml.methods.recovery import recover
+from fedforget.ml.methods.recovery import can_retrain, recover, recover_the_whole
 from fedforget.ml.methods.tuning import holdout_meter, is_slight
 from fedforget.ml.models.weights import Weights, flatten, with_vector
 from fedforget.protocol.parameters import CondaParameters
@@ -20,6 +20,11 @@ SHARES = tuple(0.2 * 0.9**step for step in reversed(range(73)))
 FEWEST_TUNING_RECORDS = 30  # few, since there are no sites to ask instead
 BLIND_SHARE, BLIND_NORM_SHARE = 0.03, 0.08
 RATIOS_SAMPLED = 2**20
+SHARE_BEFORE_RECOVERY = 0.1
+STOPGAP = (
+    "This is a stopgap: weights were dampened only as far as quality allows, with no training of "
+    "the whole network after it. Follow it with a retraining."
+)
 
 
 def contribution_ratio(history: History) -> Tensor:
@@ -52,8 +57,14 @@ def conda(job: JobContext, parameters: CondaParameters) -> Unlearned:
         edited = dampen(vector, ratio, alpha, parameters.dampening, parameters.upper_bound)
         return with_vector(job.original, names, edited)
 
+    recovers = parameters.recover and not parameters.recovery_rounds and can_retrain(job)
     if parameters.alpha is not None:
         alpha, why = parameters.alpha, "given"
+    elif recovers:  # quality straight after dampening says nothing of quality after recovery
+        alpha, why = (
+            _cut_offs(ratio, (SHARE_BEFORE_RECOVERY,))[-1],
+            "a fixed share, to recover from",
+        )
     elif meter := holdout_meter(job, fewest=FEWEST_TUNING_RECORDS):
         alpha = _largest(_cut_offs(ratio, SHARES), lambda a: is_slight(meter.drop(dampened(a))))
         why = "the largest that keeps quality on the hold-out"
@@ -65,10 +76,13 @@ def conda(job: JobContext, parameters: CondaParameters) -> Unlearned:
     weights = dampened(alpha)
     share = int((ratio < alpha).count_nonzero()) / len(ratio)
     steps = [{"step": "conda", "alpha": alpha, "why": why, "share_of_weights": share}]
+    if recovers:
+        weights, step = recover_the_whole(job, weights)
+        return Unlearned(weights, [*steps, step])
     if parameters.recovery_rounds:
         weights = recover(job, weights, parameters.recovery_rounds)
         steps.append({"step": "recovery", "rounds": parameters.recovery_rounds})
-    return Unlearned(weights, steps)
+    return Unlearned(weights, steps, caveat=STOPGAP)
 
 
 def _cut_offs(ratio: Tensor, shares: tuple[float, ...]) -> list[float]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from fedforget.errors import FedforgetError
 from fedforget.ml.federation.context import JobContext, Meter, Unlearned
 from fedforget.ml.federation.sites.base import Inputs
+from fedforget.ml.methods import planning
 from fedforget.ml.methods.recovery import recover
 from fedforget.ml.methods.tuning import holdout_meter, is_slight
 from fedforget.ml.models.devices import derive_seed
@@ -24,6 +26,11 @@ DEPTHS = (1.0, 0.75, 0.5, 0.3, 0.15)  # shares of the ascent to keep, tried deep
 RETAINED_BUDGET = 0.0075
 RECORDS_CHECKED = 3000
 BLANK_OUTPUT_GAP = 30.0  # so far down that later training sends it no gradient
+OUTSIDER_EPOCHS, OUTSIDER_EXCHANGES = 0.6, 6
+CHOSEN = (
+    "The edit aimed only at the client's records that the other sites cannot explain. It does not "
+    "remove the client's ordinary records, and nothing here shows that they are gone."
+)
 
 Steps = list[dict[str, Any]]
 
@@ -62,12 +69,38 @@ def fedcare(job: JobContext, parameters: FedcareParameters) -> Unlearned:
         raise FedforgetError(why)
     norm: GeneratorNorm = "batch" if parameters.ablation == "M1" else "group"
     generator = _generator(job, norm, parameters.generator_steps, steps)
+    chooses = parameters.records == "chosen" and bool(job.federation.forget.clients)
+    outsider = {"outsider": _outsider(job, steps)} if chooses else {}
     ascended = job.original
     for client, forget in _targets(job):
         job.report("ascending", 0)
-        inputs = {"model": ascended, **generator}
+        inputs = {"model": ascended, **generator, **(outsider if forget.everything else {})}
         ascended = _ascend(job, parameters, norm, client, forget, inputs, steps)
-    return Unlearned(_deepest_that_recovers(job, parameters, ascended, steps), steps)
+    weights = _deepest_that_recovers(job, parameters, ascended, steps)
+    return Unlearned(weights, steps, caveat=CHOSEN if chooses else None, spared_a_share=chooses)
+
+
+def _outsider(job: JobContext, steps: Steps) -> Weights:
+    """What the other sites know, roughly. It only chooses records, and the audit has its own."""
+    federation, network, start = job.federation, job.network, job.declared_start
+
+    def train() -> Weights:
+        weights = job.from_declared_start() if start else job.fresh("outsider")
+        if not federation.can_take_local_steps:
+            return federation.train_round(weights, federation.late_round(0), job.seed)
+        stepping = planning.Stepping("muon", planning.MUON_RATE)
+        if planning.is_fine_tuning(network, start):
+            stepping = planning.adam_for(network)
+        records = OUTSIDER_EPOCHS * sum(federation.retained_sizes.values())
+        plan = planning.sized(job, "outsider", stepping, records, OUTSIDER_EXCHANGES)
+        return plan.train(weights, partial(job.report, "training an outsider"))
+
+    if not federation.retained_sizes:
+        raise FedforgetError("No site has any records left to train on.")
+    meter = Meter(federation)
+    weights = job.cached("reference", f"outsider-{bool(start)}-{job.seed}", train)
+    steps.append({"step": "outsider", "cost": asdict(meter.read())})
+    return weights
 
 
 def _generator(job: JobContext, norm: GeneratorNorm, training_steps: int, steps: Steps) -> Inputs:
@@ -138,6 +171,8 @@ def _ascend(
     if reply is None:
         raise FedforgetError(_did_not_answer(client))
     steps.append({"step": "ascent", "client": client, "steps": reply.summary.steps})
+    if "outsider" in inputs:
+        steps[-1]["records_chosen"] = reply.summary.examples
     return reply.weights
 
 

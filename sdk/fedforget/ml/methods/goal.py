@@ -1,21 +1,20 @@
-"""The quality that a full retraining would reach, guessed without running one."""
+"""The quality that a fast retraining has to reach, and how it is checked."""
 
-import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from fedforget.ml.federation import utility
 from fedforget.ml.federation.context import JobContext
-from fedforget.ml.federation.replies import DivergedError
 from fedforget.ml.methods.tuning import holdout_meter
-from fedforget.ml.models.devices import derive_seed
 from fedforget.ml.models.weights import Weights, is_finite
 from fedforget.ml.tasks.base import Task
 
 RECORDS_CHECKED_AT_SITES = 1500
-CLEAR_GAIN = 0.01
-FIRST_GAIN = 0.03  # short rounds gain a little on FedAvg even where nothing held it back
+FEWEST_HELD_OUT = 100  # noisy, yet the sites' records would only show what is memorised
+SLACK = 0.01
+DISAGREEMENT = 0.7  # between two honest models, as a share of either one's errors
+LABELS_A_RECORD = 30  # about what a scan or a text is worth, in single labels
 RELATIVE_HEADROOM = 0.1
 # Their measures are met long before the predicted risks are right. A tenth more loss is a point.
 SCORED_ON_LOSS_TOO, LOSS_WORTH = {"binary", "multilabel", "segmentation"}, 0.1
@@ -40,9 +39,12 @@ class QualityMeter:
     def score(self, weights: Weights) -> float:
         return self._score_of(self._measure(weights) if is_finite(weights) else math.nan)
 
-    def headroom(self, score: float) -> float:
-        """How much better a model could be."""
-        return RELATIVE_HEADROOM if self.task.measure.is_relative else 1 - score
+    @property
+    def least_acceptable(self) -> float:
+        """A point under the original's, and one standard error of the comparison."""
+        error = RELATIVE_HEADROOM if self.task.measure.is_relative else 1 - self.original
+        labels = self.records * (LABELS_A_RECORD if self.task.spec.has_many_labels else 1)
+        return self.original - SLACK - math.sqrt(DISAGREEMENT * error / max(labels, 1))
 
     def _score_of(self, quality: float) -> float:
         measure = self.task.measure
@@ -61,7 +63,7 @@ def meter_for(job: JobContext) -> QualityMeter:
         # Half plain accuracy and half the mean over classes, or a rare class could go unlearned.
         counts = job.holdout.labels.bincount(minlength=len(importance)).float()
         importance *= 1 + counts[counts > 0].mean() / counts.clamp(min=1)
-    if meter := holdout_meter(job, importance):
+    if meter := holdout_meter(job, importance, FEWEST_HELD_OUT):
         original, original_loss = job.measure_original(meter.quality_and_loss)
 
         def on_the_holdout(weights: Weights) -> float:
@@ -81,30 +83,3 @@ def meter_for(job: JobContext) -> QualityMeter:
     records = min(sum(federation.retained_sizes.values()), RECORDS_CHECKED_AT_SITES)
     [original] = job.measure_original(lambda weights: [at_sites(weights, fit_personal=True)])
     return QualityMeter(task, "retained records", records, original, at_sites)
-
-
-def score_to_match(
-    job: JobContext, meter: QualityMeter, share: float, most_rounds: int
-) -> tuple[float, int]:
-    """The original's, unless the data to forget was holding it back. Also the rounds that it ran.
-
-    To tell, a copy trains on for as long as that clearly helps, each round on a `share` of the
-    retained records. Only its score is kept.
-    """
-    federation = job.federation
-
-    def train_on(weights: Weights) -> tuple[float, int]:
-        best, done = meter.original, 0
-        with contextlib.suppress(DivergedError):
-            while done < most_rounds:
-                like, seed = federation.late_round(done), derive_seed(job.seed, "goal", done)
-                done += 1
-                weights = federation.train_round(weights, like, seed, share)
-                reached = meter.score(weights)
-                if reached < best + (FIRST_GAIN if done == 1 else CLEAR_GAIN):
-                    break
-                best = reached
-        return best, done
-
-    best, done = job.measure_original(train_on)
-    return max(meter.original, best - CLEAR_GAIN), int(done)

@@ -5,6 +5,8 @@ on a class that both rank equally well. Only the output biases change here, and 
 from the original is its recall of each class on the methods' part of the hold-out.
 """
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -39,9 +41,8 @@ def restored(job: JobContext, unlearned: Unlearned, slack: float) -> Unlearned |
     step = {"step": "operating point", "classes_raised": int((offsets > 0).sum())}
     if len(bias) == 1:  # one logit, for the second class against the first
         offsets = offsets.diff()
-    return Unlearned(
-        {**unlearned.weights, biases[0]: bias + offsets.to(bias)}, [*unlearned.steps, step]
-    )
+    moved = {**unlearned.weights, biases[0]: bias + offsets.to(bias)}
+    return replace(unlearned, weights=moved, steps=[*unlearned.steps, step])
 
 
 def offsets_reaching(floor: Tensor, logits: Tensor, labels: Tensor) -> Tensor | None:

@@ -62,7 +62,7 @@ def holdout_meter(
         fewest = FEWEST_OF_MANY_LABELS
     elif job.network.task.measure != ACCURACY:
         # A site's records say little: these measures go on rising as a model overfits.
-        fewest //= 5
+        fewest = min(fewest, FEWEST_RECORDS // 5)
     if len(records) < fewest:
         return None
     return HoldoutMeter(

@@ -6,16 +6,19 @@ again where their module knows how, and are otherwise reported.
 """
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 
 import torch
 from torch import Tensor, nn
 
+from fedforget.ml.models.records import seeded
 from fedforget.ml.models.weights import Weights, tensors_of
 
 RESETS = ("reset_parameters", "_reset_parameters", "reset_running_stats")
 CHANCE_CORRELATION = 6  # standard errors
 GLIMPSE = 4096  # values, which are enough to rule out nearly any large tensor
+TRAINED_STRETCH = 1.25  # ResNet-18 from ImageNet has about 2, and any random start 1 or less
+SIDE_SAMPLED = 256
 
 
 def is_plainly_data_free(tensor: Tensor) -> bool:
@@ -45,6 +48,19 @@ def _is_round(value: float) -> bool:
         or value == torch.finfo().eps
         or math.isclose(value, float(f"{value:.2g}"), rel_tol=1e-6)
     )
+
+
+def looks_trained(tensors: Iterable[Tensor]) -> bool:
+    """Training gives a matrix a few strong directions, which shuffling its values destroys."""
+    stretches = []
+    for tensor in (each for each in tensors if each.ndim > 1):
+        corner = tensor.flatten(1)[:SIDE_SAMPLED, :SIDE_SAMPLED].cpu()
+        if min(corner.shape) > 1 and corner.any():
+            order = torch.randperm(corner.numel(), generator=seeded(0))
+            pair = torch.stack([corner, corner.flatten()[order].view(corner.shape)])
+            own, shuffled = torch.linalg.matrix_norm(pair, 2)
+            stretches.append(float(own / shuffled))
+    return 2 * sum(stretch > TRAINED_STRETCH for stretch in stretches) > len(stretches)
 
 
 def _may_be_loaded(tensor: Tensor, twin: Tensor) -> bool:

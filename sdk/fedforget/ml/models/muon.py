@@ -32,7 +32,7 @@ def orthogonalise(matrix: Tensor) -> Tensor:
     gram = matrix @ matrix.T
     identity = product = torch.eye(len(gram), device=gram.device)
     for a, b, c in NEWTON_SCHULZ:
-        factor = a * identity + b * gram + c * gram @ gram
+        factor = torch.addmm(gram, gram, gram, beta=b, alpha=c).add_(identity, alpha=a)
         product, gram = factor @ product, factor @ gram @ factor
     return product @ matrix
 
@@ -49,10 +49,11 @@ def affordable(shapes: Mapping[str, Sequence[int]], flops: float) -> dict[str, i
     return {name: cost for (cost, name), total in zip(costs, totals, strict=True) if total <= flops}
 
 
-def _moment(moments: Weights, key: str, like: Tensor) -> Tensor:
-    if key not in moments:
-        moments[key] = torch.zeros_like(like)
-    return moments[key]
+def _moments(moments: Weights, kind: str, gradients: Weights) -> list[Tensor]:
+    for name, gradient in gradients.items():
+        if f"{kind}/{name}" not in moments:
+            moments[f"{kind}/{name}"] = torch.zeros_like(gradient)
+    return [moments[f"{kind}/{name}"] for name in gradients]
 
 
 @dataclass(frozen=True)
@@ -76,16 +77,25 @@ class Optimizer:
     def flops(self) -> int:
         return sum(self.orthogonal.values())
 
-    def direction(self, name: str, gradient: Tensor, moments: Weights, steps: int) -> Tensor:
+    def directions(self, gradients: Weights, moments: Weights, steps: int) -> Weights:
         """What to subtract at a rate of 1. `moments` is updated."""
-        mean = _moment(moments, f"mean/{name}", gradient)
-        ahead = gradient.lerp(mean.lerp_(gradient, 1 - MOMENTUM), MOMENTUM)  # Nesterov
-        if name in self.orthogonal:
-            matrix = orthogonalise(ahead.flatten(1))
-            return matrix.reshape(ahead.shape) * math.sqrt(max(1, len(matrix) / matrix.shape[1]))
-        squares = _moment(moments, f"squares/{name}", gradient)
-        squares.lerp_(gradient.square(), 1 - SQUARES_MOMENTUM)
-        spread = (squares / (1 - SQUARES_MOMENTUM**steps)).sqrt_().add_(1e-8)
-        if self.kind == "adam":
-            return ahead / spread
-        return ahead / spread * (gradient[0].numel() ** -0.5 if gradient.ndim > 1 else VECTOR_RATE)
+        now, means = list(gradients.values()), _moments(moments, "mean", gradients)
+        torch._foreach_lerp_(means, now, 1 - MOMENTUM)
+        nesterov = torch._foreach_lerp(now, means, MOMENTUM)
+        ahead = dict(zip(gradients, nesterov, strict=True))
+        for name in gradients.keys() & self.orthogonal.keys():
+            matrix = orthogonalise(ahead[name].flatten(1))
+            tallness = max(1, len(matrix) / matrix.shape[1])
+            ahead[name] = matrix.reshape(ahead[name].shape) * math.sqrt(tallness)
+        if others := {n: g for n, g in gradients.items() if n not in self.orthogonal}:
+            now, squares = list(others.values()), _moments(moments, "squares", others)
+            torch._foreach_lerp_(squares, torch._foreach_mul(now, now), 1 - SQUARES_MOMENTUM)
+            spreads = torch._foreach_div(squares, 1 - SQUARES_MOMENTUM**steps)
+            torch._foreach_sqrt_(spreads)
+            torch._foreach_add_(spreads, 1e-8)
+            adam = [ahead[name] for name in others]
+            torch._foreach_div_(adam, spreads)
+            if self.kind == "muon":
+                scales = [g[0].numel() ** -0.5 if g.ndim > 1 else VECTOR_RATE for g in now]
+                torch._foreach_mul_(adam, scales)
+        return ahead

@@ -16,7 +16,13 @@ from fedforget.ml.models import initialisation, samples
 from fedforget.ml.models.devices import best_device, global_seed, has_fast_bfloat16
 from fedforget.ml.models.head import Head
 from fedforget.ml.models.records import Records, each_input
-from fedforget.ml.models.weights import Weights, for_computing, is_as_registered, tensors_of
+from fedforget.ml.models.weights import (
+    Weights,
+    copies_of,
+    for_computing,
+    is_as_registered,
+    tensors_of,
+)
 from fedforget.ml.tasks import task_for
 from fedforget.ml.tasks.base import Batch, Scored, first_input
 from fedforget.protocol.records import inputs_of
@@ -161,6 +167,13 @@ class Network:
             return []
         return [name for name in self._build_afresh(0)[1] if name not in self.fixed_names]
 
+    @cached_property
+    def trains_only_its_head(self) -> bool:
+        """A record's features are then the same at every step, and can be computed once."""
+        has_a_base = self.spec.has_frozen_parameters and not self.spec.has_personal_tensors
+        head = self.head
+        return has_a_base and head.parameter_names == self.parameter_names and head.gives_logits
+
     @contextlib.contextmanager
     def training_only(self, trained: Iterable[Tensor]) -> Iterator[None]:
         """Compute no gradient for any other parameter."""
@@ -186,15 +199,13 @@ class Network:
 
     def snapshot(self, *, with_personal: bool = False) -> Weights:
         tensors, names = tensors_of(self.module), [spec.name for spec in self.exchanged]
-        return {
-            name: tensors[name].detach().clone(memory_format=torch.contiguous_format)
-            for name in [*names, *(self._personal if with_personal else ())]
-        }
+        names += self._personal if with_personal else ()
+        return copies_of({name: tensors[name] for name in names})
 
     def batch_of(self, records: Records, *, augmented: bool = False) -> tuple[Batch, Tensor]:
         """On the device, as the model and its task take it."""
         inputs, labels = records.read()
-        inputs, labels = self._placed(inputs), labels.to(self.device)
+        inputs, labels = self._placed(inputs), labels.to(self.device, non_blocking=True)
         if augmented and self.augment:
             inputs, labels = self.augment(inputs, labels)
         return self.task.prepare(inputs, labels)

@@ -40,7 +40,8 @@ class InMemory:
     most_in_a_fingerprint_batch: int = FIRST_ROWS
 
     def read(self, rows: Tensor) -> tuple[Batch, Tensor]:
-        return each_input(self.inputs, lambda tensor: tensor[rows]), self.labels[rows]
+        near = rows.to(first_input(self.inputs).device, non_blocking=True)  # or a GPU would drain
+        return each_input(self.inputs, lambda tensor: tensor[near]), self.labels[rows]
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """One client's ordinary training."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -36,7 +37,10 @@ def recipe_loss(network: Network, batch: Records) -> Tensor:
 
 def add_gradient(loss_of: Callable[[Records], Tensor], batch: Records, most_at_once: int) -> None:
     """Of the mean loss. A batch that is too large for one pass is added up over several."""
-    for part in batch.batches(most_at_once) if not 1 < len(batch) <= most_at_once else [batch]:
+    if 1 < len(batch) <= most_at_once:
+        loss_of(batch).backward()
+        return
+    for part in batch.batches(most_at_once):
         (loss_of(part) * (len(part) / len(batch))).backward()
 
 
@@ -89,11 +93,14 @@ def train_locally(
 def fresh_statistics(norms: Iterable[nn.Module]) -> Iterator[None]:
     """Each BatchNorm among these keeps the plain mean of the batches that it sees from now on."""
     momenta = {m: m.momentum for m in norms if isinstance(m, _BatchNorm) and m.training}
-    for norm in momenta:
-        norm.reset_running_stats()
-        norm.momentum = None
-    try:
-        yield
-    finally:
+
+    # A momentum of None does the same, but reads a counter back from the GPU at every call.
+    def count_the_batch(norm: Any, *_: object) -> None:
+        norm.momentum /= 1 + norm.momentum
+
+    with ExitStack() as undo:
         for norm, momentum in momenta.items():
-            norm.momentum = momentum
+            undo.callback(setattr, norm, "momentum", momentum)
+            undo.enter_context(norm.register_forward_hook(count_the_batch))
+            norm.momentum = 1.0
+        yield

@@ -77,10 +77,16 @@ def with_vector(weights: Mapping[str, Tensor], names: Sequence[str], vector: Ten
 
 def between(start: Mapping[str, Tensor], end: Mapping[str, Tensor], share: float) -> Weights:
     """That `share` of the way from `start` to `end`. Counters are those of `end`."""
-    return {
-        name: start[name].lerp(tensor, share) if tensor.is_floating_point() else tensor
-        for name, tensor in end.items()
-    }
+    names = [name for name, tensor in end.items() if tensor.is_floating_point()]
+    ends = [start[name] for name in names], [end[name] for name in names]
+    mixed = torch._foreach_lerp(*ends, share) if names else []
+    return {**end, **dict(zip(names, mixed, strict=True))}
+
+
+def copies_of(weights: Mapping[str, Tensor]) -> Weights:
+    """Contiguous, and apart from any graph of gradients."""
+    layout = torch.contiguous_format
+    return {name: tensor.detach().clone(memory_format=layout) for name, tensor in weights.items()}
 
 
 def weighted_average(updates: Iterable[tuple[Mapping[str, Tensor], float]]) -> Weights:
@@ -91,17 +97,21 @@ def weighted_average(updates: Iterable[tuple[Mapping[str, Tensor], float]]) -> W
         if examples == 0:
             continue
         total += examples
-        for name, tensor in update.items():
-            if name in mean and tensor.is_floating_point():
-                mean[name].lerp_(tensor, examples / total)
-            else:
-                mean[name] = tensor.clone()
+        shared = [name for name, tensor in mean.items() if tensor.is_floating_point()]
+        if shared:
+            ends = [update[name] for name in shared]
+            torch._foreach_lerp_([mean[name] for name in shared], ends, examples / total)
+        mean |= copies_of({name: update[name] for name in update.keys() - shared})
+        mean = {name: mean[name] for name in update}
     return mean
 
 
 def is_finite(weights: Mapping[str, Tensor]) -> bool:
-    extremes = (tensor.aminmax() for tensor in weights.values() if tensor.numel())  # NaN spreads
-    return all(math.isfinite(end) for ends in extremes for end in ends)
+    """It reads one number back, since each read waits for the GPU."""
+    floats = [t for t in weights.values() if t.is_floating_point() and t.numel()]
+    if floats and floats[0].is_cuda:
+        return bool(torch.stack(torch._foreach_norm(floats, math.inf)).isfinite().all())
+    return all(math.isfinite(end) for tensor in floats for end in tensor.aminmax())  # NaN spreads
 
 
 def crc32_of(tensor: Tensor) -> int:

@@ -80,6 +80,10 @@ class Task(ABC):
     def membership_table(self, scored: Scored) -> Tensor:
         return scored.margins[:, None]
 
+    def random_labels(self, inputs: Batch, random: torch.Generator) -> Tensor | None:
+        """For canaries: labels that no model could guess. None if the task has no such labels."""
+        return None
+
     def prepare(self, inputs: Batch, labels: Tensor) -> tuple[Batch, Tensor]:
         """A batch as the model and the losses take it."""
         return _without_padding(inputs), labels

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fedforget.errors import FedforgetError
 from fedforget.ml.measures import statistics
-from fedforget.ml.tasks.base import Scored, Task
+from fedforget.ml.tasks.base import Batch, Scored, Task, first_input
 from fedforget.protocol.findings import ACCURACY, Estimate, Measure
 
 
@@ -56,6 +56,9 @@ class Multiclass(Task):
     def drop(self, before: Scored, after: Scored) -> Estimate | None:
         one, other = (statistics.is_right(*each.observed) for each in (before, after))
         return statistics.weighted_drop(one, other, torch.ones(len(one)))
+
+    def random_labels(self, inputs: Batch, random: torch.Generator) -> Tensor:
+        return torch.randint(self.spec.num_classes, (len(first_input(inputs)),), generator=random)
 
     def group_estimates(self, scored: Scored) -> dict[int, Estimate]:
         right, labels = statistics.is_right(*scored.observed), scored.observed[1]

@@ -1,5 +1,6 @@
 """Predicting each token from those before it."""
 
+import torch
 from torch import Tensor, nn
 
 from fedforget.errors import FedforgetError
@@ -25,6 +26,9 @@ class CausalLanguageModel(PositiveLossTask):
     @classmethod
     def width(cls, outputs: Tensor) -> int:
         return outputs.shape[2]
+
+    def random_labels(self, inputs: Batch, random: torch.Generator) -> Tensor:
+        return first_input(inputs)
 
     def prepare(self, inputs: Batch, labels: Tensor) -> tuple[Batch, Tensor]:
         """The labels become each place's next token.

@@ -1,10 +1,11 @@
 """A record has any number of labels, each with a logit of its own."""
 
+import torch
 from torch import Tensor, nn
 
 from fedforget.errors import FedforgetError
 from fedforget.ml.measures import statistics
-from fedforget.ml.tasks.base import PositiveLossTask, Scored
+from fedforget.ml.tasks.base import Batch, PositiveLossTask, Scored, first_input
 from fedforget.protocol.findings import Measure
 from fedforget.protocol.orders import FEWEST_SCORED
 
@@ -47,3 +48,7 @@ class Multilabel(PositiveLossTask):
 
     def group_quality(self, *observed: Tensor) -> Tensor:
         return statistics.aucs(observed[0], observed[1], fewest=FEWEST_SCORED)
+
+    def random_labels(self, inputs: Batch, random: torch.Generator) -> Tensor:
+        shape = len(first_input(inputs)), self.spec.num_classes
+        return torch.randint(2, shape, generator=random).float()

@@ -15,12 +15,32 @@ from fedforget.protocol.orders import Ascend
 BATCH = 64
 GENERATED, RETAINED = 512, 1024
 MARGIN_OFFSET = 4.0  # well past the boundary, or recovery brings the records back
+CHOSEN_OFFSET = 10.0  # less comes back within a few ordinary rounds
 MARGIN_PER_STEP = 0.25  # log-odds: a step is measured by its effect, so it suits any model
 LONGEST_STEP = 0.002  # of the weights' norm, for where the gradient has all but vanished
 MOST_STEPS = 200
 DONE_BELOW = 0.01  # the forget loss
 LEAST_AGREEMENT = 0.7  # with the original, on the reference set
 SMOOTHING = 0.5
+SPARED_SHARE = 0.3
+KNOWN_ABOVE, UNEXPLAINED_BELOW = 0.0, -2.0  # log-odds of a record's label
+
+
+def is_spared(count: int) -> Tensor:
+    """For each of a site's records, whether it is kept from the ascent for the audit to test."""
+    return torch.rand(count, generator=seeded(0)) < SPARED_SHARE
+
+
+def choose(network: Network, inputs: Inputs, records: Records) -> tuple[Records, Records]:
+    """The records that the model knows and an outsider does not, and those that both know.
+
+    Most of a client's data is like everyone else's, and ascent on that only wrecks the model.
+    """
+    if not records:
+        return records, records
+    own, outside = (network.score(inputs[name], records).margins for name in ("model", "outsider"))
+    is_known = own > KNOWN_ABOVE
+    return records[is_known & (outside < UNEXPLAINED_BELOW)], records[is_known & (outside > 0)]
 
 
 def ascend(
@@ -37,6 +57,8 @@ def ascend(
     longest = LONGEST_STEP * float(nn.utils.get_total_norm([p.detach() for p in trained]))
     left, agreement, steps, size = 1.0, 1.0, 0, min(BATCH, network.most_at_once)
 
+    offset = CHOSEN_OFFSET if "outsider" in inputs else MARGIN_OFFSET
+
     def is_done() -> bool:
         if order.steps is not None:
             return steps >= order.steps
@@ -45,10 +67,10 @@ def ascend(
     while not is_done():
         batch = forgotten.sample(size, random)
         margin = margins(network.forward(network.batch_of(batch)[0]), batch.labels)
-        remaining = nn.functional.softplus(margin + MARGIN_OFFSET).mean()
+        remaining = nn.functional.softplus(margin + offset).mean()
         # softplus(-margin) is the cross-entropy, whose gradient vanishes on memorised records.
         gain = -remaining if order.loss == "margin" else nn.functional.softplus(-margin).mean()
-        pull = margin + MARGIN_OFFSET if order.loss == "margin" else -margin
+        pull = margin + offset if order.loss == "margin" else -margin
         direction = forgetting = _gradient(gain, trained)
         if reference:
             rows = torch.randint(len(reference), (size,), generator=random)

@@ -1,7 +1,7 @@
 """A site's part in fast retraining: a gradient over its next records, or some steps on them."""
 
 from collections.abc import Mapping
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor, nn
@@ -19,11 +19,14 @@ def next_records(retained: Records, seed: int, start: int, count: int) -> Record
     """From an endless queue of shuffled passes, so that each record comes up equally often."""
     size = len(retained)
     first, offset = divmod(start, size)
-    passes = (
-        torch.randperm(size, generator=seeded(derive_seed(seed, number)))
-        for number in range(first, first + (offset + count) // size + 1)
-    )
-    return retained[torch.cat(list(passes))[offset : offset + count]]
+    numbers = range(first, first + (offset + count) // size + 1)
+    passes = [_shuffled(size, derive_seed(seed, number)) for number in numbers]
+    return retained[torch.cat(passes)[offset : offset + count]]
+
+
+@lru_cache(maxsize=256)
+def _shuffled(size: int, seed: int) -> Tensor:
+    return torch.randperm(size, generator=seeded(seed))
 
 
 def _add_gradient(network: Network, records: Records) -> None:
@@ -50,6 +53,7 @@ def mean_gradient(
 def _gradient_or_value(tensor: Tensor) -> Tensor:
     if isinstance(tensor, nn.Parameter):
         tensor = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
+        return tensor.contiguous()  # the next step starts a new gradient, and leaves this one
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
@@ -67,8 +71,8 @@ def take_steps(
             _add_gradient(network, records[rows])
             restrain()
             network.flops += optimizer.flops
-            for name, parameter in trained.items():
-                if parameter.grad is not None:
-                    downhill = optimizer.direction(name, parameter.grad, moments, step)
-                    parameter.data.sub_(downhill, alpha=order.rate)
+            slopes = {name: p.grad for name, p in trained.items() if p.grad is not None}
+            downhill = optimizer.directions(slopes, moments, step)
+            moved = [trained[name].data for name in downhill]
+            torch._foreach_sub_(moved, list(downhill.values()), alpha=order.rate)
     return network.snapshot()

@@ -1,16 +1,16 @@
 """Training the head alone, on a frozen backbone."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from fedforget.ml.models.devices import global_seed
 from fedforget.ml.models.network import TRAINING_PASSES, Network
 from fedforget.ml.models.records import Records
 from fedforget.ml.models.training import descend, epochs, recipe_loss
-from fedforget.ml.models.weights import Weights
+from fedforget.ml.models.weights import Weights, copies_of
 
 RECORDS_PER_CLASS = 100  # a head needs few; computing their features is most of the cost
 
@@ -23,8 +23,9 @@ class HeadTrainer:
         if network.head.gives_logits:
             self.records = Records.of(network.features(backbone, records)[0], records.labels)
 
-    def train(self, head: Mapping[str, Tensor], seed: int) -> Weights:
-        network, training = self.network, self.network.spec.training
+    def train(self, head: Mapping[str, Tensor], seed: int, lr: float | None) -> Weights:
+        network, registered = self.network, self.network.spec.training
+        training = replace(registered, lr=lr or registered.lr)
         module = network.load({**self.backbone, **head})  # in eval mode: BatchNorm stays as it is
         trained = {name: module.get_parameter(name) for name in head}
         size = sum(parameter.numel() for parameter in trained.values())
@@ -38,7 +39,4 @@ class HeadTrainer:
         batches = epochs(self.records, training, seed)
         with network.training_only(trained.values()), global_seed(seed, network.device):
             descend(loss_of, list(trained.values()), training, batches, network.most_at_once)
-        return {
-            name: parameter.detach().clone(memory_format=torch.contiguous_format)
-            for name, parameter in trained.items()
-        }
+        return copies_of(trained)

@@ -7,7 +7,7 @@ from itertools import compress
 
 from torch import Tensor
 
-from fedforget.ml.federation.sites.ascent import ascend
+from fedforget.ml.federation.sites.ascent import ascend, choose, is_spared
 from fedforget.ml.federation.sites.base import Inputs, Reply
 from fedforget.ml.federation.sites.gradient import mean_gradient, next_records, take_steps
 from fedforget.ml.federation.sites.head import RECORDS_PER_CLASS, HeadTrainer
@@ -44,6 +44,7 @@ class LocalSite:
         )
         self._head_trainer: HeadTrainer | None = None
         self._masks: dict[Selection, Tensor] = {}
+        self._last_retained: tuple[Selection, Records] | None = None
 
     def begin(self, order: Order, inputs: Inputs) -> Callable[[], Reply]:
         return partial(self.carry_out, order, inputs)
@@ -68,7 +69,9 @@ class LocalSite:
         return chosen
 
     def _retained(self, exclude: Selection) -> Records:
-        return self.records[~self.selected(exclude)]
+        if self._last_retained is None or self._last_retained[0] != exclude:
+            self._last_retained = exclude, self.records[~self.selected(exclude)]
+        return self._last_retained[1]
 
     def _forgotten(self, forget: Selection) -> Records:
         return self.records[self.selected(forget)]
@@ -95,12 +98,12 @@ class LocalSite:
             case orders.Count():
                 return Reply(Summary(census=self._count(order)))
             case orders.Ascend():
-                forgotten = self.records[self.selected(order.forget) & ~self.selected(order.spare)]
-                retained = self._retained(order.exclude)
-                weights, steps = ascend(self.network, order, inputs, forgotten, retained)
-                return Reply(Summary(examples=len(forgotten), steps=steps), weights)
+                return self._ascend(order, inputs)
             case orders.ScoreForgotten():
-                forgotten = self._forgotten(order.forget)
+                is_scored = self.selected(order.forget)
+                if order.only_spared:
+                    is_scored = is_scored & is_spared(len(self.records))
+                forgotten = self.records[is_scored]
                 models = self._personalised(inputs, forgotten, fit_norms=False)
                 return Reply(self._score(forgotten, order.most, models))
         retained = self._retained(order.exclude)
@@ -124,6 +127,15 @@ class LocalSite:
                 replayed = Replayer(self.network, order, inputs, retained).run()
                 return Reply(Summary(examples=len(retained), replayed=replayed))
         return Reply(Summary())
+
+    def _ascend(self, order: orders.Ascend, inputs: Inputs) -> Reply:
+        is_named = self.selected(order.forget) & ~self.selected(order.spare)
+        targets, protected = self.records[is_named], self._retained(order.exclude)
+        if "outsider" in inputs:
+            usable = self.records[is_named & ~is_spared(len(self.records))]
+            targets, protected = choose(self.network, inputs, usable)
+        weights, steps = ascend(self.network, order, inputs, targets, protected)
+        return Reply(Summary(examples=len(targets), steps=steps), weights)
 
     def _count(self, order: orders.Count) -> Census:
         classes = self.network.spec.record_classes
@@ -177,9 +189,10 @@ class LocalSite:
         if self._head_trainer is None or self._head_trainer.key != key:
             enough = RECORDS_PER_CLASS * (self.network.spec.num_classes or 10)
             count = max(enough, self._fewest_trained_on(order))
+            count = len(retained) if order.every_record else count
             used = retained.sample(count, seeded(self._seed(retained, 0)))
             self._head_trainer = HeadTrainer(self.network, inputs["model"], used, key)
-        head = self._head_trainer.train(inputs["head"], self._seed(retained, order.seed))
+        head = self._head_trainer.train(inputs["head"], self._seed(retained, order.seed), order.lr)
         return Reply(Summary(examples=len(retained)), head)
 
     def _personalised(self, inputs: Inputs, records: Records, *, fit_norms: bool) -> Inputs:

@@ -152,13 +152,16 @@ class GuardedSite(LocalSite):
             len(self.records) if isinstance(order, orders.Train) else fewest_records(self.network)
         )
 
-    def _train(self, order: orders.Train, inputs: Inputs, retained: Records) -> Reply:
-        """Below the floor, it trains at the floor and sends a share of the change."""
+    def _on_retained(self, order: Order, inputs: Inputs, retained: Records) -> Reply:
+        """Below the floor on the rate, it trains at the floor and sends a share of the change."""
         least = LEAST_RATE_SHARE * self.network.spec.training.lr
-        if self._is_open or order.lr is None or order.lr >= least:
-            return super()._train(order, inputs, retained)
-        reply = super()._train(replace(order, lr=least), inputs, retained)
-        return replace(reply, weights=between(inputs["model"], reply.weights, order.lr / least))
+        if self._is_open or not isinstance(order, orders.Train | orders.TrainHead):
+            return super()._on_retained(order, inputs, retained)
+        if order.lr is None or order.lr >= least:
+            return super()._on_retained(order, inputs, retained)
+        reply = super()._on_retained(replace(order, lr=least), inputs, retained)
+        before = inputs["head" if isinstance(order, orders.TrainHead) else "model"]
+        return replace(reply, weights=between(before, reply.weights, order.lr / least))
 
     @cached_property
     def _secret(self) -> bytes:
