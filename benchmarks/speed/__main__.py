@@ -10,6 +10,7 @@ import torch
 
 from benchmarks.documents import DOCS, table, write_block
 from benchmarks.speed import (
+    backlog,
     callers,
     evidence,
     lists,
@@ -31,9 +32,10 @@ PARTS = {
     "callers": [callers.careless_callers],
     "log": [evidence.audit_log],
     "lists": [lists.lists],
+    "backlog": [backlog.batch, backlog.filing, backlog.purge_memory],
     "shapes": [shapes.shapes, transfers.pollers_during_an_upload, shapes.workers],
 }
-OTHER_PAGES = {"lists": "console.md"}
+OTHER_PAGES = {"lists": "console.md", "backlog": "batches.md"}
 HEADER = ["Work", "fedforget", "Against", "Ratio", "Target"]
 
 

@@ -12,7 +12,7 @@ from benchmarks.speed.unlearning import recorded
 from fedforget_server import log
 from fedforget_server.core.database import new_id, now
 from fedforget_server.erasures.tables.jobs import Job
-from fedforget_server.erasures.tables.requests import UnlearnRequest
+from fedforget_server.erasures.tables.requests import Report, UnlearnRequest
 from tests.support.processes import TOKEN, Server
 from tests.support.stack import Stack
 
@@ -38,7 +38,7 @@ def _fill(server: Server) -> None:
     with server.backend.write() as db:
         filed = db.execute(select(UnlearnRequest.__table__)).mappings().all()
         job = db.execute(select(Job.__table__)).mappings().first() or {}
-        requests, jobs = [], []
+        requests, jobs, reports = [], [], []
         for number in range(FILED, IN_ALL):
             own = {"position": number + 1, "id": new_id("req"), "job_id": new_id("job")}
             closed_at = now() if number % 2 else None
@@ -52,10 +52,13 @@ def _fill(server: Server) -> None:
                 {**job, "position": own["position"], "id": own["job_id"], "request_id": own["id"]}
                 | {"state": "succeeded", "verdict": verdict}
             )
+            outcome = {"verdict": verdict, "summary": "", "envelope": {}}
+            reports.append({"request_id": own["id"], "job_id": own["job_id"], **outcome})
             subject = {"model": model.name, "request": own["id"]}
             log.record(db, log.SERVICE, "job.succeeded", **subject, verdict=verdict)
         db.execute(insert(UnlearnRequest.__table__), requests)
         db.execute(insert(Job.__table__), jobs)
+        db.execute(insert(Report), reports)
         db.connection().exec_driver_sql("ANALYZE")  # as autovacuum would have
 
 

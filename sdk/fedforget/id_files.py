@@ -41,21 +41,21 @@ def read_ids(path: Path, column: str | None = None) -> list[str]:
             raise FedforgetError(f"{path}, line {line}: the id is empty. Fill it in or remove it.")
         is_repeat = heading_line and row[index].text == rows[heading_line][index].text
         if not row[index].is_guarded and (is_repeat or _matching([row[index]], ID_HEADING)):
-            raise _refusal(path, row[index], "is a second heading. Keep only one table.")
+            raise refusal(path, row[index], "is a second heading. Keep only one table.")
         cells.append(row[index])
     if faults := list(altered_ids.faults(cells)):
         (cell, fault), others = faults[0], [other.place for other, _ in faults[1:]]
-        raise _refusal(path, cell, f"{fault} Also check {listed(others)}." if others else fault)
+        raise refusal(path, cell, f"{fault} Also check {listed(others)}." if others else fault)
     return list(dict.fromkeys(cell.text for cell in cells))
 
 
-def _refusal(path: Path, cell: Cell, fault: str) -> FedforgetError:
-    quoted = f'"{_shortened(cell.text)}"'
+def refusal(path: Path, cell: Cell, fault: str) -> FedforgetError:
+    quoted = f'"{shortened(cell.text)}"'
     fault = fault.replace(f'"{cell.text}"', quoted)
     return FedforgetError(f"{path}, {cell.place}: {quoted} {fault}")
 
 
-def _shortened(text: str) -> str:
+def shortened(text: str) -> str:
     """A cell may be a whole line of a binary file, with codes that a terminal would obey."""
     start = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[: LONGEST_QUOTATION + 1])
     return start if len(start) <= LONGEST_QUOTATION else f"{start[:LONGEST_QUOTATION]}…"
@@ -65,7 +65,7 @@ def _check_above(path: Path, rows: dict[int, Row], heading_line: int, index: int
     is_list = len(rows[heading_line]) == 1
     for cell in (row[index] for n, row in rows.items() if n < heading_line and index < len(row)):
         if re.fullmatch(r"[^\s:#=]+", cell.text) and (is_list or re.search(r"\d", cell.text)):
-            raise _refusal(
+            raise refusal(
                 path, cell, "stands above the heading. Is it an id? Move it below, or remove it."
             )
 
@@ -88,7 +88,7 @@ def _find_column(path: Path, rows: dict[int, Row], column: str | None) -> tuple[
     number = int(column) if column and column.isdecimal() else None
     top = dict(list(rows.items())[:ROWS_SEARCHED])
     if column and not number:
-        given = re.compile(re.escape(_simplified(column)))
+        given = re.compile(re.escape(simplified(column)))
         for line, row in top.items():
             if found := _matching(row, given):
                 return line, _only(path, row, found)
@@ -123,14 +123,14 @@ def _heading_line(path: Path, top: dict[int, Row]) -> int:
 
 def _only(path: Path, headings: Row, found: list[int]) -> int:
     if len(found) > 1:
-        names = listed([_shortened(headings[i].text) for i in found])
+        names = listed([shortened(headings[i].text) for i in found])
         raise FedforgetError(f"{path}: the ids could be in {names}. Choose with --id-column.")
     return found[0]
 
 
 def _matching(row: Row, heading: re.Pattern[str]) -> list[int]:
-    return [i for i, cell in enumerate(row) if heading.fullmatch(_simplified(cell.text))]
+    return [i for i, cell in enumerate(row) if heading.fullmatch(simplified(cell.text))]
 
 
-def _simplified(heading: str) -> str:
+def simplified(heading: str) -> str:
     return re.sub(r"[\W_]", "", heading).casefold() or heading

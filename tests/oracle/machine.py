@@ -56,6 +56,7 @@ class Case:
     is_exact: bool = False
     hosted: set[int] = field(default_factory=set)  # what that result could have learned
     may_outlive_the_purge: set[str] = field(default_factory=set)
+    batch: list = field(default_factory=list, compare=False, repr=False)  # promoted with one result
     is_readmitted: bool = False
     seen: tuple = ()
 
@@ -237,6 +238,19 @@ class Erasures(RuleBasedStateMachine):
         if to in {"promoted", "purged"}:
             self.promote(0, override=True, set_aside=False, and_purge=to == "purged")
 
+    @rule(
+        several=st.lists(scopes, min_size=2, max_size=4),
+        method=st.sampled_from(["retrain", "auto", "pipeline"]),
+        withdrawn=st.none() | picks,
+        to=how_far,
+    )
+    def forget_a_backlog(self, several, method, withdrawn, to):
+        for scope in several[:-1]:
+            self.forget(scope, method, "filed")
+        if withdrawn is not None:
+            self.cancel_or_retry(withdrawn % 2, "cancel", at_once=False)
+        self.forget(several[-1], method, to)
+
     @rule(mistake=scopes, meant=scopes)
     def cancel_a_mistake_after_the_next_job(self, mistake, meant):
         self.forget(mistake, "retrain", "computed")
@@ -295,8 +309,11 @@ class Erasures(RuleBasedStateMachine):
     def purge(self, pick):
         if (case := self.chosen(pick)) and not case.request.info.purged_at:
             with may_be_refused("not-promoted"):
+                waiting = [other for other in self.cases if not other.request.info.purged_at]
                 case.request.purge()
-                self.check_receipt(case)
+                self.every_report_is_true()
+                assert [other for other in waiting if other.request.info.purged_at] == case.batch
+                self.check_purge(case.batch)
 
     @rule(client=clients)
     def readmit(self, client):
@@ -336,6 +353,8 @@ class Erasures(RuleBasedStateMachine):
         assert report["request"] == case.request.id, "the report is about another request"
         assert report["scope"]["commitment"] == commitment(**case.opening)
         assert report["verdict"] == case.request.verdict
+        others = (other.request.id for other in self.cases if other is not case)
+        assert not any(each in str(report) for each in others), "it names another request"
         # Tests can clear a class. They have no power over so few records: only exactness passes.
         is_cleared = any(check["outcome"] == "cleared" for check in report["checks"])
         if report["exact"] or (
@@ -355,6 +374,7 @@ class Erasures(RuleBasedStateMachine):
             assert override or other.request.verdict == "passed"
             assert not (other.is_exact and other.records & now)
             other.may_outlive_the_purge |= {other.result, *(each.result for each in carried)}
+            other.batch = [each for each in carried if each.request.job_id == other.request.job_id]
         if case.is_exact and case.request.info.method == "retrain" and not done.rounds_set_aside:
             lost = (was & case.hosted) - now - self.named() - self.may_be_left_out()
             assert not lost, "it lacks data that no standing request names"
@@ -362,10 +382,40 @@ class Erasures(RuleBasedStateMachine):
         self.new_head(head)
         self.tally["promotions"] += 1
 
-    def check_receipt(self, case):
+    def check_purge(self, batch):
+        records = {record for case in batch for record in case.records}
+        later_records = {record for case in batch for record in case.later_records}
+        self.purged |= records
+        objects = [(sha256(each), tracer.tensors_in(each)) for each in self.server.objects()]
+        stored = set()
+        for tensors in (tensors for _, tensors in objects if "inputs" in tensors):
+            held = set(tensors["inputs"][:, 0].tolist())
+            stored |= set() if held & set(UNSEEN) else held
+            # A record that no site holds any more cannot be recognised in the hold-out.
+            assert not held & records & self.hosted_records(), "a record survived"
+        others = self.hosted_records() - records
+        assert others - later_records <= stored <= others, "other people's records are gone"
+        for case in batch:
+            self.check_receipt(case, objects)
+        for client, own in self.hosted.items():
+            self.hosted[client] = {r: name for r, name in own.items() if r in stored}
+        shown = b"".join(
+            self.server.http.get(f"/unlearn-requests/{other.request.id}/scope").content
+            for other in self.cases
+        )
+        everything = self.server.every_byte() + shown
+        words = (word for case in batch for word in case.words)
+        assert not [word for word in words if word.encode() in everything], "words survived"
+        self.tally["batches"] += len(batch) > 1
+
+    def check_receipt(self, case, objects):
         path = f"/unlearn-requests/{case.request.id}/receipt"
         receipt = statements.read(self.server.http.get(path).json()).predicate
         assert receipt["scope_commitment"] == commitment(**case.opening)
+        assert receipt["verdict"] == case.request.verdict
+        count = sum(i["count"] for i in receipt["destroyed"] if i["kind"] == "hosted records")
+        own = case.records & self.hosted_records()
+        assert len(own) <= count <= len(own | case.later_records), "it counts others' records"
         admitted = {
             self.service.checkpoint(checkpoint_id).sha256
             for remainder in receipt["remains"]
@@ -375,28 +425,10 @@ class Erasures(RuleBasedStateMachine):
         needed = {other.result for other in waiting} | case.may_outlive_the_purge
         if any(other.request.state == "queued" for other in waiting):
             needed |= self.uploads
-        self.purged |= case.records
-        stored = set()
-        for content in self.server.objects():
-            tensors = tracer.tensors_in(content)
-            if "inputs" in tensors:
-                held = set(tensors["inputs"][:, 0].tolist())
-                stored |= set() if held & set(UNSEEN) else held
-                # A record that no site holds any more cannot be recognised in the hold-out.
-                assert not held & case.records & self.hosted_records(), "a record survived"
-            elif case.records & tracer.marks_in(tensors):
-                assert sha256(content) in needed, "weights with the data's marks survived"
-                assert sha256(content) in admitted, "the receipt is silent on what survived"
-        others = self.hosted_records() - case.records
-        assert others - case.later_records <= stored <= others, "other people's records are gone"
-        for client, records in self.hosted.items():
-            self.hosted[client] = {r: name for r, name in records.items() if r in stored}
-        shown = b"".join(
-            self.server.http.get(f"/unlearn-requests/{other.request.id}/scope").content
-            for other in self.cases
-        )
-        everything = self.server.every_byte() + shown
-        assert not [word for word in case.words if word.encode() in everything], "words survived"
+        for digest, tensors in objects:
+            if case.records & tracer.marks_in(tensors):
+                assert digest in needed, "weights with the data's marks survived"
+                assert digest in admitted, "the receipt is silent on what survived"
         self.tally["receipts"] += 1
 
     def hosted_records(self):

@@ -47,7 +47,8 @@ def run_machine(tmp_path, monkeypatch):
 def test_every_signed_statement_agrees_with_the_bytes(run_machine):
     tally = run_machine(STEPS)
     print(dict(tally))
-    assert min(tally[name] for name in ("passed", "inconclusive", "promotions", "receipts")) > 5
+    seen = ("passed", "inconclusive", "promotions", "receipts", "batches")
+    assert min(tally[name] for name in seen) > 5
 
 
 def _never_whatever_it_saw(monkeypatch):
@@ -74,7 +75,7 @@ def _a_purge_that_spares_every_result(monkeypatch):
 
 
 def _words_erased_from_one_request_alone(monkeypatch):
-    monkeypatch.setattr(inventory, "_naming_any_of", lambda db, lineage, request: [request])
+    monkeypatch.setattr(inventory.Stock, "_naming_any_of", lambda stock, batch: list(batch))
 
 
 def _any_base_believed(monkeypatch):

@@ -33,19 +33,20 @@ RULES = {
         ),
         (
             OPERATOR,
-            """register_model declare set_retention readmit_client
+            """register_model declare set_retention set_schedule readmit_client
             upload_checkpoint download_checkpoint
             upload_update upload_result commit_round abandon_round upload_dataset upload_holdout
             upload_probe download_result open_scope_commitment
             cancel_request retry_request promote_request purge_request download_frozen begin_check
             download_run_weights upload_run_result commit_run_round finish_run""",
         ),
-        (OFFICER, "create_unlearn_request extend_deadline set_legal_hold"),
+        (OFFICER, "create_unlearn_request create_unlearn_requests extend_deadline set_legal_hold"),
+        (OFFICER, "expedite_request"),
         (
             SITE,
             """get_enrolment heartbeat describe_site_data acknowledge_exclusions get_work
             download_input download_frozen_for_a_site
-            upload_tensors reply""",
+            reply_with_weights reply""",
         ),
     ]
     for operation in operations.split()
@@ -83,6 +84,7 @@ def test_a_token_reaches_nothing_of_other_models(server, tiny):
         "commit_run_round": {"examples": {"a": 1}, "sha256": "0" * 64},
         "declare": {"clean_start": True},
         "set_retention": {"keep_deltas": False},
+        "set_schedule": {"every_seconds": 60},
         "readmit_client": {"reason": "x"},
         "extend_deadline": {"months": 1, "reason": "x"},
         "set_legal_hold": {"held": True, "reason": "x"},

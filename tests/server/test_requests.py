@@ -76,7 +76,7 @@ def test_a_later_request_takes_on_an_earlier_one_that_training_has_passed(
     second = server.finish(model, clients=["b"])
 
     assert second.report()["input"]["checkpoint"] == model.head
-    assert second.report()["scope"]["earlier_requests_included"] == [first.id]
+    assert second.report()["scope"]["other_requests_audited"] == 1
     first.retry()
     second.promote(**ANYWAY)
     scope = server.http.get(f"/unlearn-requests/{first.id}/scope")
@@ -86,7 +86,7 @@ def test_a_later_request_takes_on_an_earlier_one_that_training_has_passed(
     (key := tmp_path / "key.pem").write_text(server.service.signing_keys())
     bundle, head = first.download_evidence(tmp_path / "b"), model.download_head(tmp_path / "w")
     verify_file(bundle, key, checkpoint=head, scope=tmp_path / "scope.json")
-    assert (first.report()["request"], first.report()["job_of_request"]) == (first.id, second.id)
+    assert (first.report()["request"], first.report()["job"]) == (first.id, second.job_id)
 
 
 def test_a_result_that_built_on_a_cancelled_request_waits_for_a_retry_of_either(server, model):
@@ -265,7 +265,7 @@ def test_a_checkpoint_from_elsewhere_cannot_bring_back_an_earlier_erasure(server
 def test_conda_goes_back_to_the_head_when_the_pending_result_was_retrained(server, tiny, model):
     for client in "bc":
         tiny.host(client)
-    retrained = server.finish(model, clients=["a"], method="retrain")
+    server.finish(model, clients=["a"], method="retrain")
     report = server.finish(model, clients=["b"], method="conda").report()
     assert report["input"]["checkpoint"] == model.head
-    assert report["scope"]["earlier_requests_included"] == [retrained.id]
+    assert report["scope"]["other_requests_audited"] == 1

@@ -47,7 +47,7 @@ def test_ids_that_nobody_checked_do_not_pass_and_no_later_verdict_speaks_for_the
 
     assert mistyped.verdict == "inconclusive"
     assert "nobody has checked them" in mistyped.info.summary
-    assert later.report()["scope"]["earlier_requests_included"] == []
+    assert later.report()["scope"]["other_requests_audited"] == 0
 
 
 def test_a_pass_opens_with_the_site_that_was_dropped(server, model, federation):

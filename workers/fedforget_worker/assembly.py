@@ -93,13 +93,14 @@ def assemble(
         sets = filter(None, [holdout, *probes.values()])
         return frozenset(people).union(*(fingerprints(key, records.arrays()) for records in sets))
 
+    named = {client for request in assignment.batch for client in request.clients}
     federation = replace(
         federation_of(assignment, files, dispatcher, network),
         quorum=parameters.quorum,
         excluded_now=assignment.excluded_now,
         unseen=unseen,
         known_to_leavers=declared,
-        trusted_leavers=assignment.request.clients if parameters.send_to_leaver else (),
+        trusted_leavers=named if parameters.send_to_leaver else (),
     )
     assignment.unknown_marks = {
         name: census.unknown_marks

@@ -24,6 +24,7 @@ from fedforget_worker import assembly, drill, helper, pipeline, replays, watchin
 from fedforget_worker.cache import making_of
 from fedforget_worker.compute import Failure, Work
 from fedforget_worker.files import Files
+from fedforget_worker.own_data import assumptions_by_request
 from fedforget_worker.remote_sites import Dispatcher
 from fedforget_worker.report import describe_work
 
@@ -95,6 +96,7 @@ def _run(backend: Backend, lease: Lease) -> None:
         result = Result(
             blob=staged.result(),
             findings=audited.findings,
+            assumptions=assumptions_by_request(assignment, job.federation),
             work=describe_work(
                 assignment.plan, job, audited, cost, _absent(assignment, job.federation)
             ),

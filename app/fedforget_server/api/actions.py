@@ -29,10 +29,12 @@ ACT, PROMOTE = ActionIn(), PromoteIn()  # no body means: do it
 def cancel_request(
     request_id: Id, caller: Operator, backend: BackendDep, body: ActionIn = ACT
 ) -> UnlearnRequestOut:
-    """Withdraw it, at any time before its promotion."""
+    """Withdraw it, at any time before its promotion. The rest of its batch goes on."""
     with backend.write() as db:
         requests.cancel(db, get_request(db, request_id, caller), caller.id, dry_run=body.dry_run)
-    return show(backend, request_id, caller)
+    request = show(backend, request_id, caller)
+    lifecycle.wake(backend, request.model)
+    return request
 
 
 @router.post("/retry")
@@ -43,9 +45,19 @@ def retry_request(
     body: ActionIn = ACT,
     idempotency_key: IdempotencyKey = None,
 ) -> UnlearnRequestOut:
-    """Run it again, from the model as it is now."""
+    """Run it again with its batch, from the model as it is now."""
     with backend.write() as db:
         requests.retry(db, request_id, caller, idempotency_key, dry_run=body.dry_run)
+    request = show(backend, request_id, caller)
+    lifecycle.wake(backend, request.model)
+    return request
+
+
+@router.post("/expedite")
+def expedite_request(request_id: Id, caller: Officer, backend: BackendDep) -> UnlearnRequestOut:
+    """Mark it urgent: its batch no longer waits for the model's schedule."""
+    with backend.write() as db:
+        requests.expedite(db, get_request(db, request_id, caller), caller.id)
     request = show(backend, request_id, caller)
     lifecycle.wake(backend, request.model)
     return request
@@ -55,7 +67,7 @@ def retry_request(
 def promote_request(
     request_id: Id, caller: Operator, backend: BackendDep, body: PromoteIn = PROMOTE
 ) -> Promotion:
-    """Make its result the model's head."""
+    """Make its result the model's head, for its whole batch."""
     show(backend, request_id, caller)
     return promotion.promote(backend, request_id, body, caller.id)
 
@@ -64,7 +76,7 @@ def promote_request(
 def purge_request(
     request_id: Id, caller: Operator, backend: BackendDep, body: ActionIn = ACT
 ) -> Purge:
-    """Destroy what the data went into. If this is interrupted, send it again."""
+    """Destroy what its batch's data went into. If this is interrupted, send it again."""
     show(backend, request_id, caller)
     return purge.purge(backend, request_id, caller.id, dry_run=body.dry_run)
 

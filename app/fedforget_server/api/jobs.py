@@ -13,7 +13,7 @@ router = APIRouter(tags=["requests"])
 
 @router.get("/jobs/{job_id}")
 def get_job(job_id: Id, caller: Reader, backend: BackendDep) -> JobOut:
-    """One attempt at a request."""
+    """One attempt at a batch of requests. `GET /unlearn-requests?job=` lists them."""
     with backend.read() as db:
         job = db.scalar(select(Job).filter_by(id=job_id))
     if job is None:

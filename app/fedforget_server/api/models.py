@@ -9,13 +9,14 @@ from fedforget.protocol.api.models import (
     ModelOut,
     ModelSummary,
     RetentionIn,
+    ScheduleIn,
 )
 from fedforget_server.access.callers import Operator, Reader
 from fedforget_server.core.backend import BackendDep
 from fedforget_server.core.idempotency import IdempotencyKey
 from fedforget_server.core.paging import PagingDep
 from fedforget_server.core.storage.blobs import Blob
-from fedforget_server.erasures import lifecycle
+from fedforget_server.erasures import lifecycle, schedules
 from fedforget_server.erasures.tables.requests import UnlearnRequest
 from fedforget_server.registry import exclusions, history, models
 from fedforget_server.registry.tables.models import Model
@@ -50,6 +51,7 @@ def present(db: Session, model: Model) -> ModelOut:
         relearned=[row.id for row in erasures if row.relearned_at],
         excluded_clients=sorted(exclusions.excluded_clients(db, model.name)),
         training_held=bool(exclusions.request_holding_training(db, model.name)),
+        schedule=schedules.present(db, model),
         has_open_job=lifecycle.has_open_job(db, model.name),
     )
 
@@ -100,4 +102,15 @@ def set_retention(
     with backend.write() as db:
         history.set_retention(db, models.get_model(db, model, caller), body.keep_deltas, caller.id)
     backend.blobs.sweep()
+    return get_model(model, caller, backend)
+
+
+@router.put("/{model}/schedule")
+def set_schedule(
+    model: ModelName, body: ScheduleIn, caller: Operator, backend: BackendDep
+) -> ModelOut:
+    """Let requests gather, and run them together: at this interval, or as a deadline needs."""
+    with backend.write() as db:
+        schedules.change(db, models.get_model(db, model, caller), body.every_seconds, caller.id)
+    lifecycle.wake(backend, model)
     return get_model(model, caller, backend)

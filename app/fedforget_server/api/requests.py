@@ -9,6 +9,8 @@ from fastapi.responses import JSONResponse
 from fedforget.protocol.api.common import Id, Page
 from fedforget.protocol.api.requests import (
     FINISHED,
+    ManyIn,
+    ManyOut,
     Preflight,
     RequestFilters,
     ScopeOpening,
@@ -23,7 +25,7 @@ from fedforget_server.core.paging import PagingDep
 from fedforget_server.core.polling import Wait, poll
 from fedforget_server.core.problems import ConflictError, ForbiddenError, GoneError
 from fedforget_server.core.storage.transfers import GIVES_TENSORS, TransferDep
-from fedforget_server.erasures import requests, search
+from fedforget_server.erasures import backlogs, requests, search
 from fedforget_server.erasures.lookup import (
     WITH_REASONS,
     get_request,
@@ -74,6 +76,19 @@ def create_unlearn_request(
     return show(backend, request_id, caller)
 
 
+@router.post("/many")
+def create_unlearn_requests(
+    body: ManyIn, caller: Officer, backend: BackendDep, idempotency_key: IdempotencyKey = None
+) -> ManyOut:
+    """File them for one job. One that is refused does not stop the rest.
+
+    One with the reference, date and data of a request that stands is not filed again.
+    """
+    for each in body.requests:
+        check_may_file(caller, each)
+    return ManyOut(items=backlogs.accept_all(backend, body.requests, caller, idempotency_key))
+
+
 @router.get("")
 def list_unlearn_requests(
     caller: Reader,
@@ -99,7 +114,10 @@ async def get_unlearn_request(
 ) -> UnlearnRequestOut:
     """With `wait`, the answer comes as soon as the job has ended."""
     look = partial(show, backend, request_id, caller)
-    return await poll(backend, request_id, look, lambda seen: seen.state in FINISHED, wait)
+    seen = await backend.look_up(look)
+    if not wait or seen.state in FINISHED:
+        return seen
+    return await poll(backend, seen.job_id, look, lambda seen: seen.state in FINISHED, wait)
 
 
 @router.get("/{request_id}/checkpoint", **GIVES_TENSORS)
@@ -126,7 +144,7 @@ def get_report(
         request = get_request(db, request_id, caller)
         result_id(request)
         record_event(db, caller.id, "report.downloaded", request, job=request.job_id)
-        envelope = request.report or request.job.report or {}
+        envelope = request.report.envelope if request.report else {}
     response = page.render(envelope) if "text/html" in accept else JSONResponse(envelope)
     response.headers["Cache-Control"] = "no-store"
     return response

@@ -50,6 +50,12 @@ def hold(request_id: Id, visitor: Filing, backend: BackendDep) -> Response:
     return _attempt(visitor, backend, request_id, "hold", act)
 
 
+@router.post("/expedite")
+def expedite(request_id: Id, visitor: Filing, backend: BackendDep) -> Response:
+    act = partial(actions.expedite_request, request_id, visitor.caller, backend)
+    return _attempt(visitor, backend, request_id, "expedite", act)
+
+
 @router.post("/promote")
 def promote(request_id: Id, visitor: Operating, backend: BackendDep) -> Response:
     def act() -> None:

@@ -94,8 +94,7 @@ def case_of(backend: Backend, request_id: str, caller: Caller) -> Case:
     with backend.read() as db:
         request = get_request(db, request_id, caller)
         job = request.job
-        envelope = request.report or job.report
-        report = statements.read(envelope).predicate if envelope else None
+        report = statements.read(request.report.envelope).predicate if request.report else None
         own = select(Event).where(Event.request == request.id, Event.action.not_in(LEFT_TO_THE_LOG))
         absent = select(Client.name).where(
             Client.pseudonym.in_(report["sites"]["absent"] if report else ())
@@ -112,7 +111,8 @@ def case_of(backend: Backend, request_id: str, caller: Caller) -> Case:
         result = get_checkpoint(db, job.checkpoint_id) if job.checkpoint_id else None
         awaits_promotion = report and not (request.cancelled or request.promoted_at)
         run = db.get(PipelineRun, job.id) if job.is_parked else None
-        ahead = job.state == "queued" and lifecycle.request_waiting_for_a_run(db, job.model_name)
+        is_in_line = job.state == "queued" and not job.starts_at
+        ahead = is_in_line and lifecycle.request_waiting_for_a_run(db, job.model_name)
         return Case(
             row=rows_of(db, [request])[0],
             request=present(backend, db, caller, request),
@@ -138,7 +138,7 @@ def case_of(backend: Backend, request_id: str, caller: Caller) -> Case:
 def _unanswered(db: Session, request: UnlearnRequest) -> list[str]:
     if not request.subject_count or request.cancelled:
         return []
-    return people.unanswered(request.exclusions, exclusions.in_force(db, request.model_name))
+    return people.unanswered(request.exclusions, exclusions.whole(db, request.model_name).clients)
 
 
 def names_of_recipients(backend: Backend, purge: Purge | None) -> dict[str, str]:

@@ -7,6 +7,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from fedforget.protocol.api.log import EventWithNote
+from fedforget.protocol.intervals import in_words
 from fedforget_server.access.tables import Token
 from fedforget_server.api import log_search
 from fedforget_server.core.backend import Backend
@@ -21,6 +22,7 @@ ACTIONS = {
     "request.legal-hold-released": "Legal hold released",
     "request.cancelled": "Request cancelled",
     "request.retried": "Request run again",
+    "request.expedited": "Marked urgent",
     "request.promoted": "Result promoted",
     "request.promotion-refused": "Promotion refused",
     "request.purge-started": "Purge begun",
@@ -40,6 +42,7 @@ ACTIONS = {
     "model.check-started": "Drill begun",
     "model.checked": "Drill ended",
     "model.retention-set": "Retention set",
+    "model.schedule-set": "Schedule set",
     "model.watch-failed": "Check for relearning failed",
     "round.committed": "Round recorded",
     "round.base-trusted": "A round's start taken on trust",
@@ -98,6 +101,9 @@ class Entry:
                 return f"round {details['number']}{trust}"
             case "run.finished":
                 return f"{details['rounds']} of {count_of(details['due'], 'round')}"
+            case "model.schedule-set":
+                seconds = details["every_seconds"]
+                return f"every {in_words(seconds)}" if seconds else "none"
             case "model.checked":
                 return "no problem found" if details["ready"] else "a problem found"
             case "token.issued" | "token.revoked":

@@ -39,7 +39,16 @@ KINDS = {
     "class": Kind("class", ("classes",)),
 }
 LISTS = ("subjects", "clients", "ids", "classes")
-COMMON = ("model", "method", "reason", "reference", "ground", "received_on", *OPERATORS_OPTIONS)
+COMMON = (
+    "model",
+    "method",
+    "reason",
+    "reference",
+    "ground",
+    "received_on",
+    "urgent",
+    *OPERATORS_OPTIONS,
+)
 SCOPES = {name for kind in KINDS.values() for name in (*kind.needed, *kind.optional)}
 
 

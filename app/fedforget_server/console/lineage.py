@@ -24,6 +24,7 @@ class Node:
     is_purged: bool
     rounds: int = 1
     request_id: str | None = None
+    batch: str | None = None  # its job, if that carried several requests
     verdict: Verdict | None = None
 
 
@@ -36,7 +37,9 @@ def nodes_of(db: Session, model: ModelOut) -> list[Node]:
     checkpoints = db.execute(
         select(*columns).filter_by(**of_model).order_by(Checkpoint.position)
     ).all()
-    results = select(Job.checkpoint_id, Job.request_id, Job.verdict).filter_by(**of_model)
+    results = select(
+        Job.checkpoint_id, Job.request_id, Job.verdict, Job.id, Job.batch_size
+    ).filter_by(**of_model)
     jobs = {job.checkpoint_id: job for job in db.execute(results)}
     set_aside = set(db.scalars(select(Round.result_id).filter_by(**of_model, set_aside=True)))
     parents = {checkpoint.id: checkpoint.parent_id for checkpoint in checkpoints}
@@ -57,6 +60,7 @@ def nodes_of(db: Session, model: ModelOut) -> list[Node]:
         )
         if job := jobs.get(node.id):
             node.request_id, node.verdict = job.request_id, job.verdict
+            node.batch = job.id if job.batch_size > 1 else None
         if nodes and nodes[-1].id == checkpoint.parent_id and _is_same_run(nodes[-1], node):
             node.rounds += nodes.pop().rounds
         nodes.append(node)

@@ -25,7 +25,7 @@ from fedforget_server.erasures.tables.requests import UnlearnRequest
 router = pages.page_router()
 
 PAGE_SIZE = 50
-FILTERS = ("search", "model", "due_from", "due_by")
+FILTERS = ("search", "model", "due_from", "due_by", "job")
 ATTENTION, OPEN, CLOSED = range(3)
 VIEWS = {"all": "All", "attention": "Need attention", "open": "Open", "closed": "Closed"}
 
@@ -108,6 +108,7 @@ def _listing(
     found = (
         search.matching(caller, filters)
         .join(UnlearnRequest.job)
+        .outerjoin(UnlearnRequest.report)
         .with_only_columns(
             UnlearnRequest.position,
             rank.label("rank"),

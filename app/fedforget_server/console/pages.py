@@ -15,11 +15,12 @@ from fastapi.routing import APIRoute
 from jinja2 import Environment, PackageLoader
 from starlette.exceptions import HTTPException
 
+from fedforget.protocol import intervals
 from fedforget_server.console import wording
 from fedforget_server.core.database import now
 from fedforget_server.core.problems import OUTAGES, RefusalError, UnauthorizedError
 from fedforget_server.erasures.reports import words
-from fedforget_server.erasures.reports.steps import what_ran
+from fedforget_server.erasures.reports.steps import is_own_job, what_ran
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +40,8 @@ _templates.filters.update(
     protections=words.protections,
     on_screen=wording.on_screen,
     what_ran=what_ran,
+    is_own_job=is_own_job,
+    interval=intervals.in_words,
 )
 _templates.globals.update(
     labels=wording.LABELS, grounds=wording.GROUNDS, methods=wording.METHODS, topics=wording.TOPICS

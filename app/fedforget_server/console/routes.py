@@ -4,6 +4,7 @@ from fastapi import APIRouter, Request, Response
 
 from fedforget_server.console import (
     action_routes,
+    backlog_routes,
     case_routes,
     form_routes,
     list_routes,
@@ -35,7 +36,7 @@ def no_such_page(_: Reading) -> Response:
 router = APIRouter()
 for part in (
     *(session_routes, static_routes, list_routes, form_routes, case_routes, action_routes),
-    *(model_routes, log_routes, token_routes),
+    *(backlog_routes, model_routes, log_routes, token_routes),
 ):
     router.include_router(part.router)
 router.include_router(entrances)

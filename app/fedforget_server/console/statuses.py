@@ -8,7 +8,7 @@ from sqlalchemy import ColumnElement, or_
 
 from fedforget_server.erasures.search import IS_OPEN
 from fedforget_server.erasures.tables.jobs import PARKED, Job
-from fedforget_server.erasures.tables.requests import UnlearnRequest
+from fedforget_server.erasures.tables.requests import Report, UnlearnRequest
 
 DUE_SOON = timedelta(days=7)
 
@@ -24,6 +24,11 @@ class Status:
 
 # Only a finished erasure that passed its audit is "good".
 STATUSES = {
+    "scheduled": Status(
+        "Scheduled",
+        "plain",
+        "It will run with the model's other waiting requests. Its data is already out of training.",
+    ),
     "queued": Status(
         "Queued",
         "plain",
@@ -99,14 +104,16 @@ def status_of(request: UnlearnRequest) -> str:
     if request.relearned_at:
         return "relearned"
     if request.purged_at:
-        return "erased" if job.verdict == "passed" else "purged-unproven"
+        return "erased" if request.verdict == "passed" else "purged-unproven"
     if request.purge_record:
         return "purging"
     if request.promoted_at:
-        return "promoted" if job.verdict == "passed" else "promoted-unproven"
+        return "promoted" if request.verdict == "passed" else "promoted-unproven"
+    if job.starts_at:
+        return "scheduled"
     if job.is_parked:
         return "pipeline"
-    return "job-failed" if job.state == "failed" else job.verdict or job.state
+    return "job-failed" if job.state == "failed" else request.verdict or job.state
 
 
 def days_left(request: UnlearnRequest, today: date) -> int | None:
@@ -115,12 +122,12 @@ def days_left(request: UnlearnRequest, today: date) -> int | None:
 
 
 def needs_attention(today: date) -> ColumnElement[bool]:
-    """For a query that joins each request's job."""
+    """For a query that joins each request's job, and its report if it has one."""
     in_trouble = or_(
         UnlearnRequest.due_on <= today + DUE_SOON,
         Job.state == "failed",
         (Job.state == "waiting") & (Job.stage == PARKED),
-        Job.verdict.in_(("failed", "inconclusive")) & UnlearnRequest.promoted_at.is_(None),
+        (Report.verdict != "passed") & UnlearnRequest.promoted_at.is_(None),
         UnlearnRequest.purge_record.is_not(None),
     )
     return UnlearnRequest.relearned_at.is_not(None) | (IS_OPEN & in_trouble)

@@ -25,7 +25,7 @@ from fedforget_server.erasures import (
 )
 from fedforget_server.erasures.leased import Drill, LeasedJob, RecordedUpdate
 from fedforget_server.erasures.lifecycle import Lease
-from fedforget_server.erasures.lookup import get_request
+from fedforget_server.erasures.lookup import WITH_EXCLUSIONS, batch_of, get_request
 from fedforget_server.erasures.pipeline import runs
 from fedforget_server.erasures.pipeline.runs import Opening
 from fedforget_server.erasures.planning import Plan
@@ -46,6 +46,7 @@ from fedforget_server.registry.tables.models import Model
 __all__ = [
     "Assignment",
     "Drill",
+    "Exclusion",
     "Lease",
     "LeasedJob",
     "Making",
@@ -60,12 +61,13 @@ __all__ = [
     "file_of",
     "helping",
     "lifecycle",
+    "people",
     "relearning",
 ]
 
 
 class Assignment(LeasedJob):
-    """A job that serves a request."""
+    """A job that serves a batch of requests, which all have one method and its parameters."""
 
     def __init__(self, backend: Backend, lease: Lease) -> None:
         with backend.read() as db:
@@ -80,7 +82,7 @@ class Assignment(LeasedJob):
         """True if its run is still open: a worker that stopped may have handed the job back."""
         if self.run is None:
             return False
-        with self.backend.write() as db:
+        with self.backend.write(self.model.name) as db:
             job = self.lease.job(db)
             self.run = db.get_one(PipelineRun, job.id)
             if not self.run.finished:
@@ -92,10 +94,12 @@ class Assignment(LeasedJob):
 
     def begin(self) -> None:
         """Settle what the job starts from, as the model is now."""
-        with self.backend.write() as db:
-            job, request = self.lease.job(db), get_request(db, self.request.id)
+        with self.backend.write(self.model.name) as db:
+            job = self.lease.job(db)
+            self.batch = batch_of(db, job, WITH_EXCLUSIONS)
+            self.request = request = self.batch[0]
             self.plan = plan = requests.plan_for(
-                db, request, job.input_checkpoint_id if self.run else None
+                db, self.batch, job.input_checkpoint_id if self.run else None
             )
             preflight.check(db, plan, request.method, self.parameters)
             job.input_checkpoint_id, job.stage = plan.original.id, "loading"
@@ -117,6 +121,13 @@ class Assignment(LeasedJob):
             self.declared_start = db.scalar(usable) if plan.model.clean_start else None
         self._seen = {row.id: row for row in plan.exclusions}
         self._excluded = plan.exclude
+        # The exclusions of each request that its audit is on.
+        self.audited: dict[str, list[Exclusion]] = {
+            request_id: [] for request_id in (*plan.also_forgets, *(each.id for each in self.batch))
+        }
+        for row in plan.exclusions:
+            if row.request_id in self.audited:
+                self.audited[row.request_id].append(row)
 
     @property
     def can_run_its_method(self) -> bool:
@@ -125,34 +136,13 @@ class Assignment(LeasedJob):
     def excluded_now(self) -> Scope:
         """With every request accepted since the job began. It is the same object until one is."""
         with self.backend.read() as db:
-            for number in set(exclusions.ids_in_force(db, self.model.name)) - self._seen.keys():
-                self._seen[number] = db.get_one(Exclusion, number)
-                self._excluded |= self._seen[number].scope
+            if new := set(exclusions.ids_in_force(db, self.model.name)) - self._seen.keys():
+                rows = exclusions.in_force_from(db, self.model.name, min(new))
+                self._seen |= {row.id: row for row in rows if row.id in new}
+                self._excluded |= exclusions.combined(self._seen[number] for number in new)
         return self._excluded
 
-    @property
-    def _audited(self) -> list[Exclusion]:
-        audited = {self.request.id, *self.plan.also_forgets}
-        return [row for row in self.plan.exclusions if row.request_id in audited]
-
-    @property
-    def has_unchecked_ids(self) -> bool:
-        return any(row.unbound and not row.names_people for row in self._audited)
-
-    @property
-    def names_people(self) -> bool:
-        return any(row.names_people for row in self._audited)
-
-    @property
-    def unanswered_sites(self) -> list[str]:
-        return people.unanswered(self._audited, self.plan.exclusions)
-
-    @property
-    def has_records_out_of_sight(self) -> bool:
-        return not self._out_of_sight.isdisjoint(row.id for row in self._audited)
-
-    @property
-    def _out_of_sight(self) -> set[int]:
+    def out_of_sight(self) -> set[int]:
         return steps.out_of_sight(self._seen.values(), self.unknown_marks)
 
     def find_artifact(self, name: str) -> tuple[Blob, Making] | None:
@@ -165,7 +155,7 @@ class Assignment(LeasedJob):
             artifacts.save(db, self.lease.job(db), kind, name, blob, step, for_this_job=is_progress)
 
     def open_run(self, opening: Opening) -> None:
-        with self.backend.write() as db:
+        with self.backend.write(self.model.name) as db:
             runs.open_run(db, self.lease.job(db), self.plan, opening)
 
     def result_of_the_run(self) -> tuple[Blob, Scope]:
@@ -178,12 +168,13 @@ class Assignment(LeasedJob):
 
     def _step(self, making: Making) -> Step:
         versions = {name: dataset.sha256 for name, dataset in self.plan.hosted.items()}
-        return steps.step_of(making, self._seen.values(), self._out_of_sight, versions)
+        return steps.step_of(making, self._seen.values(), self.out_of_sight(), versions)
 
     def publish(self, space: Workspace, result: Result, making: Making) -> None:
-        step, audited = self._step(making), [row.id for row in self._audited]
+        step = self._step(making)
+        audited = sorted(row.id for rows in self.audited.values() for row in rows)
         if self.run:  # only the exclusions that the run was held to
-            withheld = [number for number in step.withheld if number in self.run.withheld]
+            withheld = sorted({*step.withheld} & {*self.run.withheld})
             step = replace(
                 step,
                 withheld=withheld,
@@ -192,10 +183,12 @@ class Assignment(LeasedJob):
             )
         step = replace(step, edited=audited, left_out=sorted({*step.left_out, *audited}))
         way_back = None
-        if self.request.promote_on_pass and result.findings.verdict == "passed":
+        if any(each.promote_on_pass for each in self.batch) and result.findings.verdict == "passed":
             with self.backend.read() as db:
                 old = promotion.replaced_by(
                     db, get_model(db, self.model.name), self.plan.original.id
                 )
             way_back = promotion.way_back(space, self.model, result.blob, old)
-        publishing.publish(self.backend, self.lease, self.plan, result, step, way_back)
+        publishing.publish(
+            self.backend, self.lease, self.plan, self.audited, result, step, way_back
+        )

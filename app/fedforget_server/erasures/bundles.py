@@ -18,7 +18,7 @@ from fedforget_server.log.tables import Event
 
 def of_request(backend: Backend, db: Session, request: UnlearnRequest) -> bytes:
     signed = {
-        verification.REPORT_FILE: request.report or request.job.report,
+        verification.REPORT_FILE: request.report.envelope if request.report else None,
         verification.RECEIPT_FILE: request.receipt,
     }
     documents = {name: envelope for name, envelope in signed.items() if envelope}

@@ -13,12 +13,11 @@ from fedforget.errors import FedforgetError
 from fedforget.protocol.api.requests import State
 from fedforget_server import log
 from fedforget_server.core.backend import Backend
-from fedforget_server.core.database import new_id, now
+from fedforget_server.core.database import now
 from fedforget_server.core.signals import announce
 from fedforget_server.core.storage.blobs import discard
-from fedforget_server.erasures.lookup import get_request, record_event
+from fedforget_server.erasures.lookup import batch_of, record_events
 from fedforget_server.erasures.tables.jobs import LEASED, OPEN, PARKED, Artifact, Job
-from fedforget_server.erasures.tables.requests import UnlearnRequest
 from fedforget_server.sites import orders
 
 logger = logging.getLogger(__name__)
@@ -49,17 +48,6 @@ class Lease:
     def is_fulfilled(self, db: Session) -> bool:
         job = db.scalar(select(Job).filter_by(id=self.job_id, fence=self.fence))
         return job is not None and (job.state == "succeeded" or job.is_parked)
-
-
-def enqueue(db: Session, request: UnlearnRequest, *, has_sites: bool) -> None:
-    request.job_id = new_id("job")
-    db.flush()
-    queue = GPU_QUEUE if has_sites else CPU_QUEUE  # with sites, at least the audit trains
-    db.add(
-        Job(id=request.job_id, request_id=request.id, model_name=request.model_name, queue=queue)
-    )
-    db.flush()
-    db.expire(request, ["job"])
 
 
 def drill_topic(model_name: str) -> str:
@@ -93,9 +81,13 @@ def request_waiting_for_a_run(db: Session, model_name: str) -> str | None:
 
 
 def _first_open(db: Session, model_name: str) -> Job | None:
-    """One job runs for a model at a time, in the order that they were queued."""
-    open_jobs = select(Job).filter_by(model_name=model_name).where(Job.state.in_(OPEN))
-    return db.scalars(open_jobs.order_by(Job.position).limit(1)).first()
+    """One job runs for a model at a time, in the order that they were queued.
+
+    One whose scheduled time comes does not get ahead of one that has begun.
+    """
+    is_due = Job.scheduled_for.is_(None) | (Job.scheduled_for <= now())
+    in_line = select(Job).filter_by(model_name=model_name).where(Job.state.in_(OPEN), is_due)
+    return db.scalars(in_line.order_by(Job.started_at.is_(None), Job.position).limit(1)).first()
 
 
 def next_in_line(db: Session, model_name: str) -> Job | None:
@@ -109,17 +101,14 @@ def claim(backend: Backend, model_name: str, queues: Collection[str] = QUEUES) -
         if job is None or job.queue not in queues:
             return None
         job.state, job.fence, job.tries = "running", job.fence + 1, job.tries + 1
-        job.started_at = job.started_at or now()
+        job.started_at, job.scheduled_for = job.started_at or now(), None
         job.deadline = now() + timedelta(seconds=backend.settings.lease_seconds)
         _record(db, job, "job.started", attempt=job.tries)
         return Lease(job.id, job.fence, is_a_check=job.request_id is None)
 
 
 def _record(db: Session, job: Job, action: str, **details: int) -> None:
-    if job.request_id:
-        record_event(
-            db, log.SERVICE, action, get_request(db, job.request_id), job=job.id, **details
-        )
+    record_events(db, log.SERVICE, action, batch_of(db, job), lambda _: {"job": job.id, **details})
 
 
 def renew(backend: Backend, lease: Lease) -> None:
@@ -176,7 +165,7 @@ def fail(db: Session, job: Job, error: str) -> None:
 def finish(db: Session, job: Job, state: State) -> None:
     """What sites sent goes with the job. A failed job's progress stays until another succeeds."""
     job.state, job.stage, job.waiting_for, job.finished_at = state, None, [], now()
-    announce(db, job.request_id or drill_topic(job.model_name))
+    announce(db, job.id if job.request_id else drill_topic(job.model_name))
     orders.withdraw_work(db, job.id)
     goes, is_progress = Artifact.job_id == job.id, Artifact.kind == "progress"
     if state == "failed":

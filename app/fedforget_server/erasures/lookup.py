@@ -1,10 +1,11 @@
 """Finding a request, showing it, and logging what happens to it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from sqlalchemy import Select, bindparam, select
 from sqlalchemy.orm import Session, selectinload
+from sqlalchemy.sql.base import ExecutableOption
 
 from fedforget.protocol.api.requests import Match, Progress, UnlearnRequestOut
 from fedforget.protocol.marks import subject_mark
@@ -14,6 +15,7 @@ from fedforget_server import log
 from fedforget_server.access.callers import OPERATORS, Caller
 from fedforget_server.core.backend import Backend
 from fedforget_server.core.problems import ConflictError, NotFoundError
+from fedforget_server.erasures.tables.jobs import Job
 from fedforget_server.erasures.tables.requests import UnlearnRequest
 from fedforget_server.log import notes
 from fedforget_server.log.tables import Event
@@ -23,6 +25,7 @@ from fedforget_server.registry.tables.models import Model
 
 # Built once, since every poll runs it.
 _BY_ID = select(UnlearnRequest).where(UnlearnRequest.id == bindparam("id"))
+WITH_EXCLUSIONS = selectinload(UnlearnRequest.exclusions)
 WITH_REASONS = (
     selectinload(UnlearnRequest.reason_note),
     selectinload(UnlearnRequest.extension_note),
@@ -45,12 +48,18 @@ def visible_to(caller: Caller) -> Select[UnlearnRequest]:
     return query.where(UnlearnRequest.model_name.in_(caller.models))
 
 
-def unpromoted(db: Session, model_name: str) -> list[UnlearnRequest]:
+def batch_of(db: Session, job: Job, *options: ExecutableOption) -> list[UnlearnRequest]:
+    """Oldest first."""
+    query = select(UnlearnRequest).filter_by(job_id=job.id).options(*options)
+    return list(db.scalars(query.order_by(UnlearnRequest.position)))
+
+
+def unpromoted(db: Session, model_name: str, *options: ExecutableOption) -> list[UnlearnRequest]:
     """Oldest first. A request whose job failed still stands, until it is cancelled."""
     query = select(UnlearnRequest).filter_by(
         model_name=model_name, cancelled=False, promoted_at=None
     )
-    return list(db.scalars(query.order_by(UnlearnRequest.position)))
+    return list(db.scalars(query.options(*options).order_by(UnlearnRequest.position)))
 
 
 def result_id(request: UnlearnRequest) -> str:
@@ -74,6 +83,25 @@ def record_event(
         clients=pseudonyms,
         **details,
     )
+
+
+def record_events(
+    db: Session,
+    actor: str,
+    action: str,
+    requests: Sequence[UnlearnRequest],
+    details_of: Callable[[UnlearnRequest], dict[str, Any]] = lambda _: {},
+    note: notes.Note | None = None,
+) -> None:
+    """One for each of a model's requests, since a request's evidence holds only its own events."""
+    if not requests:
+        return
+    model, known = requests[0].model_name, clients.of_model(db, requests[0].model_name)
+    entries = [
+        log.Entry(each.id, [known[name].pseudonym for name in each.clients], details_of(each))
+        for each in requests
+    ]
+    log.record_all(db, actor, action, entries, model=model, note=note)
 
 
 def present(
@@ -120,6 +148,8 @@ def _present(
     shown = {
         **vars(request),
         **Progress.model_validate(request.job).model_dump(),
+        "verdict": request.verdict,
+        "summary": request.report and request.report.summary,
         "model": request.model_name,
         "clients": request.clients if request.granularity == "client" else None,
         "client": _client_of(request),

@@ -4,7 +4,7 @@ Each site that is asked gets an exclusion of its own. It is empty once the site 
 has no such record, and keeps the case open until the site has said anything.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from typing import Any
 
 from fedforget.protocol.api.requests import Match
@@ -21,14 +21,17 @@ from fedforget_server.sites import questions
 from fedforget_server.sites.orders import remote_clients
 
 
-def exclusions_for(backend: Backend, model: Model, words: dict[str, Any]) -> list[Exclusion]:
+def exclusions_for(
+    backend: Backend, indexes: datasets.Indexes, model: Model, words: dict[str, Any]
+) -> list[Exclusion]:
     """Hosted sites are searched at once. Remote ones are asked when the job starts."""
     numbers = {subject_mark(model.id_key, number): number for number in words["subjects"]}
     with backend.read() as db:
         hosted, remote = datasets.by_name(db, model.name, "client"), remote_clients(db, model.name)
-        in_force, known = exclusions.in_force(db, model.name), clients.of_model(db, model.name)
-    # A client that has left is not told who asked. One that is only leaving may yet stay.
-    gone = exclusions.combined(row for row in in_force if row.promoted_checkpoint_id).clients
+        earlier = exclusions.naming_people(db, model.name, numbers)
+        known = clients.of_model(db, model.name)
+        # A client that has left is not told who asked. One that is only leaving may yet stay.
+        gone = exclusions.whole(db, model.name, promoted_only=True).clients
     holders = [n for n, client in known.items() if client.rounds or n in hosted or n in remote]
     asked = [words["client"]] if "client" in words else [n for n in holders if n not in gone]
     rows = [
@@ -37,9 +40,8 @@ def exclusions_for(backend: Backend, model: Model, words: dict[str, Any]) -> lis
     ]
     for row in rows:
         if row.client in hosted:
-            with datasets.opened(backend, model, hosted[row.client]) as file:
-                found = file.index(model.id_key).binding(numbers)
-            exclusions.bind(row, found, exclusions.marks_known(in_force, row.client))
+            found = indexes.of(model, hosted[row.client]).binding(numbers)
+            exclusions.bind(row, found, exclusions.marks_known(earlier, row.client))
     if all(row.unbound and (row.client in hosted or row.client not in remote) for row in rows):
         raise InvalidError(
             "no-subjects",
@@ -70,10 +72,11 @@ def requests_with_strangers(in_force: Iterable[Exclusion]) -> set[str]:
     return {request_id for request_id, rows in by_request.items() if found_nowhere(rows)}
 
 
-def unanswered(rows: Iterable[Exclusion], in_force: Iterable[Exclusion]) -> list[str]:
+def unanswered(rows: Iterable[Exclusion], leaving: Set[str]) -> list[str]:
     """The sites that have not said. One that is being forgotten whole no longer has to."""
-    leaving = {client for row in in_force for client in row.scope.clients}
-    return sorted({row.client or "" for row in rows if row.names_people and row.unbound} - leaving)
+    return sorted(
+        {row.client or "" for row in rows if row.names_people and row.unbound} - {*leaving}
+    )
 
 
 def preview(backend: Backend, model_name: str, rows: Sequence[Exclusion]) -> list[Match]:

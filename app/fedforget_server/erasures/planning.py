@@ -1,6 +1,8 @@
-"""What a request's job starts from, what it has to remove, and what it has to work with."""
+"""What a job starts from, what it has to remove, and what it has to work with."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from sqlalchemy.orm import Session
 
@@ -9,9 +11,8 @@ from fedforget.protocol.provenance import exposure
 from fedforget.protocol.scope import Scope
 from fedforget_server.erasures import lookup, people
 from fedforget_server.erasures.promotion import jobs_behind, obstacle
-from fedforget_server.erasures.reports import signing
 from fedforget_server.erasures.tables.requests import UnlearnRequest
-from fedforget_server.registry import clients, datasets, history
+from fedforget_server.registry import clients, datasets, exclusions, history
 from fedforget_server.registry.checkpoints import get_checkpoint, get_head
 from fedforget_server.registry.provenance import Lineage
 from fedforget_server.registry.tables.checkpoints import Checkpoint
@@ -28,21 +29,21 @@ PENDING_RESULTS_TRIED = 3
 class Plan:
     model: Model
     original: Checkpoint  # what the result is to replace, and is measured against
-    forget: Scope  # this request's data, and that of the earlier ones that go with it
+    forget: Scope  # the batch's data, and that of the earlier requests that go with it
     exclude: Scope  # everything that any request names: no site trains on it
-    erased: Scope  # the part of that which is already out of the original
-    # What not even an ascent may touch: that, and what a promoted result never saw. The original
-    # only *may* have learned the latter since, and an ascent would put it there for certain.
-    untouchable: Scope
-    also_forgets: list[str]  # those earlier requests
-    exclusions: list[Exclusion]  # in force
     clients: dict[str, Client]
     rounds: list[Round]
-    segment: SumsSegment | None
-    sums: dict[str, ClientSums]  # of the clients to forget
     hosted: dict[str, Dataset]
     remote: set[str]
     holdout: Dataset | None
+    erased: Scope = field(default_factory=Scope)  # what is already out of the original
+    # What not even an ascent may touch: that, and what a promoted result never saw. The original
+    # only *may* have learned the latter since, and an ascent would put it there for certain.
+    untouchable: Scope = field(default_factory=Scope)
+    also_forgets: list[str] = field(default_factory=list)  # those earlier requests
+    exclusions: list[Exclusion] = field(default_factory=list)  # in force
+    segment: SumsSegment | None = None
+    sums: dict[str, ClientSums] = field(default_factory=dict)  # of the clients to forget
 
     @property
     def sites(self) -> set[str]:
@@ -61,11 +62,37 @@ class Plan:
         """Whether an earlier request's result has dealt with all of this data."""
         return bool(self.forget) and not self.forget - self.erased
 
+    def retrains(self, method: Method, quorum: float) -> bool:
+        """Whether the method will make new weights, and not edit the original."""
+        has_quorum = len(self.retained & self.sites) >= sites_needed(quorum, len(self.retained))
+        return method in {"retrain", "pipeline"} or (method == "auto" and has_quorum)
+
 
 def _members(known: dict[str, Client], rounds: list[Round]) -> set[str]:
     """The clients that trained. Where rounds do not say who did, all that are known."""
     trained = {name for name, client in known.items() if client.rounds}
     return trained if trained and all(past.clients for past in rounds) else set(known)
+
+
+def outline(db: Session, model: Model, scope: Scope, head_id: str | None = None) -> Plan:
+    """The plan without other requests' records, which a retraining's preflight does not need.
+
+    So it costs the same however many requests there are. `head_id` is the head as it was when a
+    pipeline's run began.
+    """
+    head = get_checkpoint(db, head_id) if head_id else get_head(db, model)
+    rounds = history.live_rounds(db, model.name)
+    return Plan(
+        model=model,
+        original=head,
+        forget=scope,
+        exclude=scope | exclusions.whole(db, model.name),
+        clients=clients.of_model(db, model.name),
+        rounds=[past for past in rounds if not head_id or past.position <= head.last_round],
+        hosted=datasets.by_name(db, model.name, "client"),
+        remote=remote_clients(db, model.name),
+        holdout=datasets.by_name(db, model.name, "holdout").get(datasets.HOLDOUT),
+    )
 
 
 def plan(
@@ -74,31 +101,23 @@ def plan(
     scope: Scope,
     method: Method,
     quorum: float,
-    position: int | None = None,
+    batch: Sequence[UnlearnRequest] = (),
     head_id: str | None = None,
 ) -> Plan:
-    """For the request at `position`, or for one that is yet to be accepted.
-
-    `head_id` is the head as it was when a pipeline's run began.
-    """
-    lineage = Lineage(db, model)
-    head = get_checkpoint(db, head_id) if head_id else get_head(db, model)
-    known, rounds = clients.of_model(db, model.name), history.live_rounds(db, model.name)
-    rounds = [past for past in rounds if not head_id or past.position <= head.last_round]
-    hosted, remote = datasets.by_name(db, model.name, "client"), remote_clients(db, model.name)
-    exclude = scope | lineage.scope(row.id for row in lineage.in_force)
+    """For a batch whose data is `scope`; or, with none, for a request not yet accepted."""
+    lineage, rough = Lineage(db, model), outline(db, model, scope, head_id)
+    head, own = rough.original, {request.id for request in batch}
+    last = max((request.position for request in batch), default=math.inf)
     # Ids that no site has matched may be mistyped, so no other request's verdict speaks for them.
     unchecked = {row.request_id for row in lineage.in_force if row.unbound}
     unchecked |= people.requests_with_strangers(lineage.in_force)
     earlier = [
         request
         for request in lookup.unpromoted(db, model.name)
-        if (position is None or request.position < position) and request.id not in unchecked
+        if request.position < last and request.id not in own and request.id not in unchecked
     ]
-    retained = _members(known, rounds) - exclude.clients
-    has_quorum = len(retained & {*hosted, *remote}) >= sites_needed(quorum, len(retained))
-    is_edit = method in {"conda", "fedcare"} or (method == "auto" and not has_quorum)
     original, done = head, set[str]()
+    is_edit = method != "external" and not rough.retrains(method, quorum)
     pending = _pending_result(db, lineage, head, scope, earlier) if is_edit else None
     # A retrained result has no history for ConDa to read, but the head may.
     if pending and (
@@ -120,22 +139,17 @@ def plan(
         and r.promoted_checkpoint_id
         and lineage.exposure(r.promoted_checkpoint_id, r.scope) == "never"
     }
-    return Plan(
-        model=model,
+    return replace(
+        rough,
         original=original,
         forget=forget,
-        exclude=exclude,
+        exclude=scope | lineage.scope(row.id for row in lineage.in_force),
         erased=lineage.scope(erased),
         untouchable=lineage.scope(erased | unlearned_exactly),
         also_forgets=outstanding,
         exclusions=lineage.in_force,
-        clients=known,
-        rounds=rounds,
         segment=history.get_segment(db, original.stretch_id),
         sums=history.client_sums(db, original.stretch_id, forget.clients),
-        hosted=hosted,
-        remote=remote,
-        holdout=datasets.by_name(db, model.name, "holdout").get(datasets.HOLDOUT),
     )
 
 
@@ -148,11 +162,11 @@ def _pending_result(
     data is measured against the model that learned it.
     """
     jobs = [r.job for r in reversed(earlier) if r.job.checkpoint_id and r.job.verdict != "failed"]
-    for job in jobs[:PENDING_RESULTS_TRIED]:
+    for job in list(dict.fromkeys(jobs))[:PENDING_RESULTS_TRIED]:
         result = get_checkpoint(db, job.checkpoint_id or "")
         if result.last_round != head.last_round or obstacle(db, lineage, result, head):
             continue
-        utility = signing.predicate_of(job)["utility"]
+        utility = (job.work or {})["utility"]
         if utility and utility["outcome"] == "unclear":  # it would be no fair yardstick
             continue
         done = jobs_behind(db, lineage, result)

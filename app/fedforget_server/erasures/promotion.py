@@ -1,28 +1,38 @@
 """Making a request's result the model's head."""
 
+from typing import NamedTuple
+
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
+from fedforget.evidence import statements
 from fedforget.protocol.api.requests import PromoteIn, Promotion
+from fedforget.protocol.findings import Verdict
 from fedforget.protocol.provenance import exposure, is_no_worse
 from fedforget.protocol.spec import listed
 from fedforget_server.core.backend import Backend
 from fedforget_server.core.database import now
 from fedforget_server.core.problems import ConflictError
 from fedforget_server.core.storage.blobs import Blob, Workspace
-from fedforget_server.erasures import lifecycle, lookup, people, relearning
-from fedforget_server.erasures.lookup import get_request, record_event, result_id
-from fedforget_server.erasures.reports import signing
-from fedforget_server.erasures.tables.jobs import OPEN, Job
+from fedforget_server.erasures import batches, lookup, people, relearning
+from fedforget_server.erasures.lookup import get_request, record_events, result_id
+from fedforget_server.erasures.reports import parts, signing
+from fedforget_server.erasures.tables.jobs import Job
 from fedforget_server.erasures.tables.requests import UnlearnRequest
 from fedforget_server.log import notes
-from fedforget_server.registry import base_check, history, staging
+from fedforget_server.registry import base_check, exclusions, history, staging
 from fedforget_server.registry.checkpoints import get_checkpoint, get_head
 from fedforget_server.registry.models import get_model
 from fedforget_server.registry.provenance import Lineage
 from fedforget_server.registry.tables.checkpoints import Checkpoint
 from fedforget_server.registry.tables.models import Model
 from fedforget_server.registry.tables.rounds import Round
+
+
+class Audited(NamedTuple):
+    request: UnlearnRequest
+    job: Job
+    verdict: Verdict
 
 
 def promote(backend: Backend, request_id: str, body: PromoteIn, actor: str) -> Promotion:
@@ -36,7 +46,7 @@ def promote(backend: Backend, request_id: str, body: PromoteIn, actor: str) -> P
     with backend.blobs.workspace(model.name) as space:
         way = way_back(space, model, result.blob, replaced)
         note = notes.stage(space, body.override_reason) if body.override_reason else None
-        with backend.write() as db:
+        with backend.write(model.name) as db:
             return switch(backend, db, get_request(db, request_id), body, actor, note, way)
 
 
@@ -150,7 +160,7 @@ def switch(
     lineage = Lineage(db, model)
     if refusal := obstacle(db, lineage, result, head):
         raise refusal
-    if silent := people.unanswered(request.exclusions, lineage.in_force):
+    if silent := people.unanswered(request.exclusions, exclusions.whole(db, model.name).clients):
         raise ConflictError(
             "sites-unanswered",
             f"Site {listed(silent)} has not said whether it has the person's records, so the case "
@@ -164,16 +174,18 @@ def switch(
             f"{len(later)} round(s) were recorded after this result's starting point. Promote "
             'with "set_aside_rounds" to leave them out of the model, or retry the request.',
         )
-    jobs = jobs_behind(db, lineage, result)
-    unproven = [job for job in dict.fromkeys(jobs.values()) if job.verdict != "passed"]
-    if unproven and body.override_reason is None:
+    carried = _carried_out(
+        db, lineage, request, result, overriding=body.override_reason is not None
+    )
+    if (
+        unproven := [each for each in carried if each.verdict != "passed"]
+    ) and not body.override_reason:
         raise ConflictError(
             "not-passed",
-            f"The verdict of {listed([job.request_id for job in unproven])} is "
+            f"The verdict of {listed([each.request.id for each in unproven])} is "
             f'{unproven[0].verdict}. To promote all the same, give an "override_reason".',
         )
-    _check_the_verdict_still_holds(lineage, request, result)
-    carried_out = [each for each in lookup.unpromoted(db, model.name) if each.id in jobs]
+    _check_the_verdicts_still_hold(lineage, request, carried)
     if not body.dry_run:
         model.head_checkpoint_id = result.id
         if way:
@@ -181,48 +193,85 @@ def switch(
         for overtaken in later:
             overtaken.set_aside = True
         staging.abandon_all(db, model.name)
-        for each in carried_out:
-            _mark_promoted(db, each, jobs[each.id], result)
-            record_event(
-                db,
-                actor,
-                "request.promoted",
-                each,
-                checkpoint=result.id,
-                previous_head=head.id,
-                rounds_set_aside=len(later),
-                overridden=bool(unproven),
-                note=note,
-            )
-            if jobs[each.id].request_id != each.id:
-                work = signing.predicate_of(jobs[each.id])
-                each.report = signing.sign(backend, db, lineage, each, jobs[each.id], work)
+        by_job = _mark_promoted(db, model, carried, result)
+        details = {
+            "checkpoint": result.id,
+            "previous_head": head.id,
+            "rounds_set_aside": len(later),
+        }
+        builds_on_a_doubt = any(job.verdict != "passed" for job in by_job)
+        overridden = {each.request.id for each in (carried if builds_on_a_doubt else unproven)}
+        record_events(
+            db,
+            actor,
+            "request.promoted",
+            [each.request for each in carried],
+            lambda each: details | {"overridden": each.id in overridden},
+            note,
+        )
+        for job, requests in by_job.items():
+            signing.sign(backend, db, lineage, job, requests, is_their_job=False)
     return Promotion(
         dry_run=body.dry_run,
         checkpoint_id=result.id,
-        requests=[each.id for each in carried_out],
+        requests=[each.request.id for each in carried],
         rounds_set_aside=len(later),
     )
 
 
-def _check_the_verdict_still_holds(
-    lineage: Lineage, request: UnlearnRequest, result: Checkpoint
+def _carried_out(
+    db: Session, lineage: Lineage, named: UnlearnRequest, result: Checkpoint, *, overriding: bool
+) -> list[Audited]:
+    """A request that alone is in doubt holds up no other. Without an override, it stays open."""
+    jobs, model = jobs_behind(db, lineage, result), lineage.model
+    part_of = {job: parts.by_request(job.parts) for job in set(jobs.values())}
+    leaving, in_the_head = (
+        exclusions.whole(db, model.name).clients,
+        lineage.line(model.head_checkpoint_id),
+    )
+    carried = []
+    for request in lookup.unpromoted(db, model.name, lookup.WITH_EXCLUSIONS):
+        if not (job := jobs.get(request.id)) or people.unanswered(request.exclusions, leaving):
+            continue
+        verdict, _ = parts.verdict_of(job.work or {}, part_of[job][request.id])
+        is_unproven_work = job.verdict != "passed" and job.checkpoint_id not in in_the_head
+        is_asked_for = request is named or (overriding and job is named.job)
+        if verdict == "passed" or is_unproven_work or is_asked_for:
+            carried.append(Audited(request, job, verdict))
+    return carried
+
+
+def _check_the_verdicts_still_hold(
+    lineage: Lineage, named: UnlearnRequest, carried: list[Audited]
 ) -> None:
-    report = signing.predicate_of(request.job)
-    rests_on_one = report["exact"] and report.get("assumptions")
-    if rests_on_one and lineage.exposure(result.id, request.scope) != "never":
-        raise ConflictError(
-            "declaration-withdrawn",
-            f"The result of request {request.id} rests on a declaration that has been withdrawn. "
-            "Retry the request.",
-        )
+    assert named.report
+    report = statements.read(named.report.envelope).predicate
+    said_exact = [(named, named.job)] if report["exact"] and report.get("assumptions") else []
+    said_exact += [
+        (request, job)
+        for request, job, verdict in carried
+        if verdict == "passed" and job.parts and (job.work or {})["exact"]
+    ]
+    for request, job in said_exact:
+        if lineage.exposure(job.checkpoint_id or "", request.scope) != "never":
+            raise ConflictError(
+                "declaration-withdrawn",
+                f"The result of request {named.id} rests on a declaration that has been withdrawn. "
+                "Retry the request.",
+            )
 
 
-def _mark_promoted(db: Session, request: UnlearnRequest, job: Job, result: Checkpoint) -> None:
-    """Its job becomes the one whose work is now in the model."""
-    if request.job.state in OPEN:
-        lifecycle.finish(db, request.job, "cancelled")
-    request.job_id, request.promoted_at, request.promoted_checkpoint_id = job.id, now(), result.id
-    request.signs = relearning.signs_of(request, signing.predicate_of(job)) or None
-    for exclusion in request.exclusions:
-        exclusion.promoted_checkpoint_id = result.id
+def _mark_promoted(
+    db: Session, model: Model, carried: list[Audited], result: Checkpoint
+) -> dict[Job, list[UnlearnRequest]]:
+    """Each one's job becomes the one whose work is now in the model."""
+    by_job, moment = dict[Job, list[UnlearnRequest]](), now()
+    for request, job, _ in carried:
+        by_job.setdefault(job, []).append(request)
+        request.promoted_at, request.promoted_checkpoint_id = moment, result.id
+        request.signs = relearning.signs_of(model, request, job.work or {}) or None
+        for exclusion in request.exclusions:
+            exclusion.promoted_checkpoint_id = result.id
+    for job, requests in by_job.items():
+        batches.move(db, requests, job)
+    return by_job

@@ -1,42 +1,31 @@
-"""A purge, in three steps that can each be run again.
+"""The purge of a batch, in three steps that can each be run again.
 
 1. Write the files that replace others: totals without the holders, data sets without the records.
 2. In one transaction, switch to those and let go of everything else.
-3. Delete the objects. Only when all are gone is the receipt signed.
+3. Delete the objects. Only when all are gone are the receipts signed.
 """
 
-from dataclasses import dataclass, field
-from itertools import compress
 from typing import Literal
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from fedforget.protocol.api.requests import Purge, StoredItems
-from fedforget.protocol.marks import FINGERPRINT
-from fedforget.protocol.scope import Selection
+from fedforget.protocol.api.requests import Purge
 from fedforget_server.core.backend import Backend
 from fedforget_server.core.database import now
 from fedforget_server.core.problems import ConflictError
 from fedforget_server.core.storage import tensor_files
 from fedforget_server.core.storage.blobs import Blob, Workspace, discard, keep
-from fedforget_server.erasures import inventory as inventories
-from fedforget_server.erasures import receipts
-from fedforget_server.erasures.inventory import Inventory
-from fedforget_server.erasures.lookup import get_request, record_event
+from fedforget_server.erasures import hosted_records, receipts
+from fedforget_server.erasures.inventory import Stock
+from fedforget_server.erasures.lookup import WITH_EXCLUSIONS, batch_of, get_request, record_events
 from fedforget_server.erasures.tables.jobs import LEASED, Job
 from fedforget_server.erasures.tables.requests import UnlearnRequest
 from fedforget_server.registry import datasets, history, sums
 from fedforget_server.registry.models import get_model
-from fedforget_server.registry.record_files import RecordsFile
 from fedforget_server.registry.tables.models import Model
 
-
-@dataclass
-class Replacements:
-    totals: dict[int, tuple[Blob | None, int]] = field(default_factory=dict)  # and their updates
-    datasets: dict[str, tuple[Blob | None, int]] = field(default_factory=dict)  # by the old key
-    removed: dict[str, StoredItems] = field(default_factory=dict)
+Totals = dict[int, tuple[Blob | None, int]]  # by segment, with their number of updates
 
 
 def purge(backend: Backend, request_id: str, actor: str, *, dry_run: bool) -> Purge:
@@ -50,8 +39,8 @@ def purge(backend: Backend, request_id: str, actor: str, *, dry_run: bool) -> Pu
         if request.purge_record is None:
             datasets.bind_exclusions(backend, model)
             with backend.blobs.workspace(request.model_name) as space:
-                preview = _let_go(backend, space, request_id, actor, dry_run)
-            if dry_run:
+                preview = _let_go(backend, space, model, request_id, actor, dry_run)
+            if preview:
                 return preview
         backend.blobs.sweep()
         backend.blobs.clear_abandoned_scratch()
@@ -59,14 +48,26 @@ def purge(backend: Backend, request_id: str, actor: str, *, dry_run: bool) -> Pu
         return _finish(backend, request_id, actor)
 
 
+def _batch(db: Session, request: UnlearnRequest) -> list[UnlearnRequest]:
+    """Those that one job audited and one promotion carried out. They are purged together."""
+    mates = batch_of(db, request.job, WITH_EXCLUSIONS)
+    return [
+        each
+        for each in mates
+        if (each.promoted_at, each.purged_at) == (request.promoted_at, request.purged_at)
+    ]
+
+
 def _finish(backend: Backend, request_id: str, actor: str) -> Purge:
     with backend.write() as db:
-        request = get_request(db, request_id)
+        request, moment = get_request(db, request_id), now()
         if request.purged_at is None:
-            request.purged_at = now()
-            _mark(request, "done")
-            record_event(db, actor, "request.purged", request)
-            receipts.sign(backend, db, request)
+            begun = [each for each in _batch(db, request) if each.purge_record]
+            for each in begun:
+                each.purged_at = moment
+                _mark(each, "done")
+            record_events(db, actor, "request.purged", begun)
+            receipts.sign(backend, db, begun)
         return Purge.model_validate(request.purge_record)
 
 
@@ -89,90 +90,61 @@ def _check_allowed(db: Session, request: UnlearnRequest) -> None:
         )
 
 
-def _version(inventory: Inventory) -> object:
-    totals = {segment.id: segment.totals_key for segment in inventory.live_segments}
-    return totals, {dataset.blob_key for dataset in inventory.datasets}
+def _version(stock: Stock) -> object:
+    totals = {segment.id: segment.totals_key for segment in stock.whole.live_segments}
+    return totals, {dataset.blob_key for dataset in stock.datasets}
 
 
 def _let_go(
-    backend: Backend, space: Workspace, request_id: str, actor: str, dry_run: bool
-) -> Purge:
+    backend: Backend, space: Workspace, model: Model, request_id: str, actor: str, dry_run: bool
+) -> Purge | None:
+    """A dry run stops at its preview."""
     with backend.read() as db:
-        request = get_request(db, request_id)
-        _check_allowed(db, request)
-        model = get_model(db, request.model_name)
-        seen = inventories.take(db, model, request)
-        replacements = Replacements()
-        _rewrite_datasets(space, model, request, seen, replacements, dry_run)
+        _check_allowed(db, request := get_request(db, request_id))
+        batch = _batch(db, request)
+        seen = Stock(db, get_model(db, model.name), batch)
+        records = hosted_records.rewrite(
+            space, model, batch, seen.datasets, seen.copies(), dry_run=dry_run
+        )
         if dry_run:
-            return receipts.describe(db, seen, request, replacements.removed.values(), dry_run)
+            return receipts.Describer(db, seen, batch, records).purge_of(request, dry_run=True)
         kept_sums = {
             segment.id: [
                 row
                 for client, row in history.client_sums(db, segment.id).items()
-                if client not in seen.holders
+                if client not in seen.whole.holders
             ]
-            for segment in seen.live_segments
+            for segment in seen.whole.live_segments
         }
+    totals: Totals = {}
     for segment_id, rows in kept_sums.items():
-        totals = sums.zeros(model.spec.manifest)
+        arrays = sums.zeros(model.spec.manifest)
         for row in rows:
-            sums.add_stored(space, row.blob, totals)
-        blob = space.stage(tensor_files.write(totals, space.new_file())) if rows else None
-        replacements.totals[segment_id] = blob, sum(row.rounds for row in rows)
+            sums.add_stored(space, row.blob, arrays)
+        blob = space.stage(tensor_files.write(arrays, space.new_file())) if rows else None
+        totals[segment_id] = blob, sum(row.rounds for row in rows)
     with backend.write() as db:
-        request = get_request(db, request_id)
-        _check_allowed(db, request)
-        inventory = inventories.take(db, model, request)
-        if request.purge_record or _version(inventory) != _version(seen):
+        _check_allowed(db, request := get_request(db, request_id))
+        batch = _batch(db, request)
+        stock = Stock(db, get_model(db, model.name), batch)
+        if request.purge_record or _version(stock) != _version(seen):
             raise ConflictError("model-changed", "The model changed meanwhile. Purge again.")
-        record = receipts.describe(db, inventory, request, replacements.removed.values(), dry_run)
-        request.purge_record = record.model_dump(mode="json")
-        _switch(db, inventory, replacements)
+        describer = receipts.Describer(db, stock, batch, records)
+        for each in batch:
+            each.purge_record = describer.purge_of(each, dry_run=False).model_dump(mode="json")
+            _mark(each, "begun")
+            db.flush()  # or Postgres would end a transaction that said nothing for so long
+        _switch(db, stock, records, totals)
         # Files that a crashed process staged could be anything.
         unclaimed = select(Blob).filter_by(model_name=model.name).where(Blob.expires_at > now())
         discard(*db.scalars(unclaimed))
-        _erase_words(db, inventory)
-        _mark(request, "begun")
-        record_event(db, actor, "request.purge-started", request)
-        return record
+        _erase_words(db, stock, batch)
+        record_events(db, actor, "request.purge-started", batch)
+    return None
 
 
-def _rewrite_datasets(
-    space: Workspace,
-    model: Model,
-    request: UnlearnRequest,
-    inventory: Inventory,
-    replacements: Replacements,
-    dry_run: bool,
-) -> None:
-    scope = request.scope
-    marks = (mark for own in scope.records.values() for mark in own if mark.startswith(FINGERPRINT))
-    copies = {*inventory.copies, *marks}
-    if request.is_for_every_site:  # otherwise the same number may be another person's
-        copies.update(name for row in request.exclusions for name in row.records or ())
-    has_unseen_sets = any(dataset.role != "client" for dataset in inventory.datasets)
-    for dataset in inventory.datasets:
-        is_hosted = dataset.role == "client"
-        with space.open(dataset.blob) as path:
-            file = RecordsFile(path, model.spec)
-            index = file.index(model.id_key)
-            selection = scope.at(dataset.name) if is_hosted else Selection(marks=frozenset(copies))
-            goes = file.selected(selection, index)
-            if not (count := int(goes.sum())):
-                continue
-            if is_hosted and has_unseen_sets:
-                copies.update(compress(index.fingerprints, goes))
-            kind = "hosted records" if is_hosted else "copies in the hold-out and probes"
-            items = replacements.removed.setdefault(kind, StoredItems(kind=kind, count=0, bytes=0))
-            items.count += count
-            items.bytes += dataset.blob.size * count // len(file)
-            rewrite = count < len(file) and not dry_run
-            blob = space.stage(file.write_rows(~goes, space.new_file(), index)) if rewrite else None
-            replacements.datasets[dataset.blob_key] = blob, len(file) - count
-
-
-def _switch(db: Session, inventory: Inventory, replacements: Replacements) -> None:
+def _switch(db: Session, stock: Stock, records: hosted_records.Rewritten, totals: Totals) -> None:
+    inventory = stock.whole
     for checkpoint in inventory.checkpoints:
         discard(checkpoint.blob)
         checkpoint.blob = checkpoint.fingerprint = None
@@ -180,10 +152,10 @@ def _switch(db: Session, inventory: Inventory, replacements: Replacements) -> No
     for artifact in inventory.artifacts:
         discard(artifact.blob)
         db.delete(artifact)
-    for dataset in inventory.datasets:
-        if dataset.blob_key in replacements.datasets:
+    for dataset in stock.datasets:
+        if dataset.blob_key in records.datasets:
             discard(dataset.blob)
-            blob, dataset.records = replacements.datasets[dataset.blob_key]
+            blob, dataset.records = records.datasets[dataset.blob_key]
             if blob:
                 dataset.blob = keep(db, blob)
             else:
@@ -193,15 +165,15 @@ def _switch(db: Session, inventory: Inventory, replacements: Replacements) -> No
     for row in inventory.sums:
         db.delete(row)
     for segment in segments:
-        blob, segment.updates = replacements.totals.get(segment.id, (None, 0))
+        blob, segment.updates = totals.get(segment.id, (None, 0))
         segment.totals = keep(db, blob) if blob else None
     history.release(db, released)
 
 
-def _erase_words(db: Session, inventory: Inventory) -> None:
-    for each in inventory.requests:
+def _erase_words(db: Session, stock: Stock, batch: list[UnlearnRequest]) -> None:
+    for each in stock.whole.requests:
         discard(each.scope_note, each.reason_note, each.extension_note)
         each.scope_note = each.reason_note = each.extension_note = None
-    for note in inventory.notes:
+    for note in stock.notes({client for each in batch for client in each.scope.clients}):
         discard(note.blob)
         db.delete(note)

@@ -1,6 +1,6 @@
 """What a purge says: what it destroyed, what remains and why, and who has copies."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -10,12 +10,12 @@ from fedforget.protocol.api.requests import Purge, Recipient, Remainder, StoredI
 from fedforget_server import log
 from fedforget_server.core.backend import Backend
 from fedforget_server.core.storage.blobs import Blob
-from fedforget_server.erasures.inventory import Inventory
+from fedforget_server.erasures.hosted_records import Removed, Rewritten
+from fedforget_server.erasures.inventory import Inventory, Stock
 from fedforget_server.erasures.tables.requests import UnlearnRequest
 from fedforget_server.log import keys
 from fedforget_server.log.tables import Event
 from fedforget_server.registry.checkpoints import get_checkpoint
-from fedforget_server.registry.models import get_model
 from fedforget_server.registry.tables.models import Model
 
 ALWAYS_REMAINS = {
@@ -60,37 +60,50 @@ ON_THE_HEADS_LINE = {
 }
 
 
-def describe(
-    db: Session,
-    inventory: Inventory,
-    request: UnlearnRequest,
-    records: Iterable[StoredItems],
-    dry_run: bool,
-) -> Purge:
+class Describer:
+    """A request's receipt counts only what was destroyed for its own data."""
+
+    def __init__(
+        self, db: Session, stock: Stock, batch: Sequence[UnlearnRequest], records: Rewritten
+    ) -> None:
+        self._stock, self._batch_size, self._records = stock, len(batch), records
+        self._in_all = _destroyed(stock.whole, batch, records.in_all)
+        self._fetches = _fetches(db, stock.model.name)
+        self._gone = {checkpoint.id for checkpoint in stock.whole.checkpoints}
+
+    def purge_of(self, request: UnlearnRequest, *, dry_run: bool) -> Purge:
+        own = self._stock.of([request])
+        edited = {c.id for c in own.head_line if own.exposures[c.id] == "edited"}
+        affected = {c for c, exposure in own.exposures.items() if exposure != "never"} - edited
+        return Purge(
+            dry_run=dry_run,
+            destroyed=_destroyed(own, [request], self._records.by_request[request.id]),
+            batch_size=self._batch_size,
+            destroyed_in_all=self._in_all,
+            remains=list(_remains(own, self._gone, self._stock.model)),
+            recipients=[fetch for fetch in self._fetches if fetch.checkpoint_id in affected],
+        )
+
+
+def _destroyed(
+    inventory: Inventory, requests: Sequence[UnlearnRequest], records: Removed
+) -> list[StoredItems]:
     segments = inventory.dead_segments + inventory.live_segments
     sums = [*(row.blob for row in inventory.sums), *(segment.totals for segment in segments)]
-    others = [each for each in inventory.requests if each is not request and each.scope_key]
+    others = {each for each in inventory.requests if each.scope_key}.difference(requests)
+    ids = sum(each.subject_count or each.record_count for each in requests)
     destroyed = [
         _items("checkpoints", (checkpoint.blob for checkpoint in inventory.checkpoints)),
         _items("deltas", (update.blob for update in inventory.updates)),
         _items("running sums", sums),
         _items("generators and reference models", (a.blob for a in inventory.artifacts)),
-        *records,
-        StoredItems(
-            kind="record ids of the request",
-            count=request.subject_count or request.record_count,
-            bytes=0,
-        ),
+        *records.values(),
+        StoredItems(kind="record ids of the request", count=ids, bytes=0),
         StoredItems(
             kind="ids and free text of other requests for the data", count=len(others), bytes=0
         ),
     ]
-    return Purge(
-        dry_run=dry_run,
-        destroyed=[items for items in destroyed if items.count],
-        remains=list(_remains(inventory, get_model(db, request.model_name))),
-        recipients=_recipients(db, inventory, request),
-    )
+    return [items for items in destroyed if items.count]
 
 
 def _items(kind: str, blobs: Iterable[Blob | None]) -> StoredItems:
@@ -98,14 +111,14 @@ def _items(kind: str, blobs: Iterable[Blob | None]) -> StoredItems:
     return StoredItems(kind=kind, count=len(sizes), bytes=sum(sizes.values()))
 
 
-def _remains(inventory: Inventory, model: Model) -> Iterator[Remainder]:
+def _remains(inventory: Inventory, gone: set[str], model: Model) -> Iterator[Remainder]:
     for exposure, (what, why) in ON_THE_HEADS_LINE.items():
         if ids := [c.id for c in inventory.head_line if inventory.exposures[c.id] == exposure]:
             yield Remainder(what=what, why=why, checkpoints=ids)
     if ids := [checkpoint.id for checkpoint in inventory.spared]:
         why = "An open request is to audit them. They may hold the data."
         yield Remainder(what=SPARED_UPLOADS, why=why, checkpoints=ids)
-    if "never" in inventory.exposures.values():
+    if any(seen == "never" and c not in gone for c, seen in inventory.exposures.items()):
         why = (
             "By their provenance, which rests on the operator's declarations, on recorded rounds "
             "naming their clients, and on sites' acknowledgements."
@@ -123,16 +136,14 @@ def _remains(inventory: Inventory, model: Model) -> Iterator[Remainder]:
     yield from (Remainder(what=what, why=why) for what, why in ALWAYS_REMAINS.items())
 
 
-def _recipients(db: Session, inventory: Inventory, request: UnlearnRequest) -> list[Recipient]:
-    """GDPR Art. 19: whoever fetched weights that hold the data, in a download or in a job."""
-    edited = {c.id for c in inventory.head_line if inventory.exposures[c.id] == "edited"}
-    affected = {c for c, exposure in inventory.exposures.items() if exposure != "never"} - edited
-    fetched = select(Event).filter_by(model=request.model_name).order_by(Event.seq)
+def _fetches(db: Session, model_name: str) -> list[Recipient]:
+    """GDPR Art. 19: whoever fetched weights, in a download or in a job."""
+    fetched = select(Event).filter_by(model=model_name).order_by(Event.seq)
     events = db.scalars(fetched.where(Event.action.in_(("checkpoint.downloaded", "site.engaged"))))
     last = {
         (actor, event.details["checkpoint"]): event.time
         for event in events
-        if event.details["checkpoint"] in affected
+        if event.details["checkpoint"]
         for actor in (event.clients if event.action == "site.engaged" else [event.actor])
     }
     return [
@@ -141,23 +152,25 @@ def _recipients(db: Session, inventory: Inventory, request: UnlearnRequest) -> l
     ]
 
 
-def sign(backend: Backend, db: Session, request: UnlearnRequest) -> None:
-    assert request.purge_record
-    assert request.promoted_at
-    assert request.purged_at
-    seq, last_hash = log.head(db)
-    claims = {
-        "request": request.id,
-        "model": request.model_name,
-        "scope_commitment": request.scope_commitment,
-        "verdict": request.job.verdict,
-        "received_on": request.received_on.isoformat(),
-        "due_on": request.due_on.isoformat(),
-        "promoted_at": log.timestamp(request.promoted_at),
-        "purged_at": log.timestamp(request.purged_at),
-        **{name: request.purge_record[name] for name in ("destroyed", "remains", "recipients")},
-        "log": {"seq": seq, "hash": last_hash},
-    }
-    promoted = get_checkpoint(db, request.promoted_checkpoint_id or "")
-    receipt = statements.Statement(statements.RECEIPT, promoted.id, promoted.sha256, claims)
-    request.receipt = statements.sign(receipt, keys.current(db, backend.settings))
+def sign(backend: Backend, db: Session, batch: Sequence[UnlearnRequest]) -> None:
+    (seq, last_hash), key = log.head(db), keys.current(db, backend.settings)
+    promoted = get_checkpoint(db, batch[0].promoted_checkpoint_id or "")
+    for request in batch:
+        assert request.purge_record
+        assert request.promoted_at
+        assert request.purged_at
+        claims = {
+            "request": request.id,
+            "model": request.model_name,
+            "scope_commitment": request.scope_commitment,
+            "verdict": request.verdict,
+            "received_on": request.received_on.isoformat(),
+            "due_on": request.due_on.isoformat(),
+            "promoted_at": log.timestamp(request.promoted_at),
+            "purged_at": log.timestamp(request.purged_at),
+            "other_requests_purged": len(batch) - 1,
+            **{name: request.purge_record[name] for name in ("destroyed", "remains", "recipients")},
+            "log": {"seq": seq, "hash": last_hash},
+        }
+        receipt = statements.Statement(statements.RECEIPT, promoted.id, promoted.sha256, claims)
+        request.receipt = statements.sign(receipt, key)

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from sqlalchemy import select
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, undefer
 
 from fedforget_server import log
 from fedforget_server.core.backend import Backend
 from fedforget_server.core.database import now
-from fedforget_server.erasures.lookup import record_event
+from fedforget_server.erasures.lookup import WITH_EXCLUSIONS, record_event
 from fedforget_server.erasures.tables.requests import UnlearnRequest
 from fedforget_server.registry import datasets
 from fedforget_server.registry.checkpoints import get_head
@@ -35,9 +35,9 @@ class Watch:
     signs: dict[str, list[Sign]]  # by request
 
 
-def signs_of(request: UnlearnRequest, report: dict[str, Any]) -> list[Sign]:
+def signs_of(model: Model, request: UnlearnRequest, work: dict[str, Any]) -> list[Sign]:
     """What the result itself still showed cannot come back, so it is no sign."""
-    checks = [check for check in report["checks"] if check["subject_kind"] != "start"]
+    checks = [check for check in work["checks"] if check["subject_kind"] != "start"]
 
     def is_found(check: dict[str, Any]) -> bool:
         return bool(check["scores"]["result"]["low"] > check["rule"]["found_above"])
@@ -47,9 +47,8 @@ def signs_of(request: UnlearnRequest, report: dict[str, Any]) -> list[Sign]:
         for check in checks
         if check["test"] == "probe" and not is_found(check)
     ]
-    if not any(is_found(check) for check in checks if check["test"] == "class-recall"):
-        signs += [{"class": index} for index in request.classes]
-    return signs
+    shown = {c["subject"] for c in checks if c["test"] == "class-recall" and is_found(c)}
+    return signs + [{"class": n} for n in request.classes if model.classes[n] not in shown]
 
 
 def models_to_watch(db: Session) -> list[str]:
@@ -60,6 +59,7 @@ def models_to_watch(db: Session) -> list[str]:
 
 def _watched(db: Session, model_name: str) -> list[UnlearnRequest]:
     query = select(UnlearnRequest).filter_by(model_name=model_name)
+    query = query.options(WITH_EXCLUSIONS, undefer(UnlearnRequest.signs))
     return list(db.scalars(query.where(UnlearnRequest.signs.is_not(None))))
 
 

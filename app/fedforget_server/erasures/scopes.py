@@ -46,29 +46,37 @@ def in_words(db: Session, model: Model, body: UnlearnRequestIn) -> dict[str, Any
     return {**words, "classes": [model.classes[index] for index in sorted(indices)]}
 
 
-def exclusions_for(backend: Backend, model: Model, words: dict[str, Any]) -> list[Exclusion]:
+def exclusions_for(
+    backend: Backend, indexes: datasets.Indexes, model: Model, words: dict[str, Any]
+) -> list[Exclusion]:
     """Not yet stored. It may read a data set, so it runs outside the write lock."""
     new = partial(Exclusion, model_name=model.name, classes=[])
     if "subjects" in words:
-        return people.exclusions_for(backend, model, words)
+        return people.exclusions_for(backend, indexes, model, words)
     if "ids" in words:
-        return [new(client=words["client"], records=_records(backend, model, words))]
+        return [new(client=words["client"], records=_records(backend, indexes, model, words))]
     if "classes" in words:
         return [new(classes=[model.classes.index(name) for name in words["classes"]])]
     return [new(client=name) for name in words["clients"]]
 
 
-def _records(backend: Backend, model: Model, words: dict[str, Any]) -> dict[str, list[str] | None]:
+def _records(
+    backend: Backend, indexes: datasets.Indexes, model: Model, words: dict[str, Any]
+) -> dict[str, list[str] | None]:
     """A hosted site's are found at once. A remote one is asked when the job starts."""
     client, ids = words["client"], {hash_record_id(model.id_key, i): i for i in words["ids"]}
     with backend.read() as db:
         dataset = datasets.by_name(db, model.name, "client").get(client)
-        known = exclusions.marks_known(exclusions.in_force(db, model.name, client), client)
         has_an_agent = client in remote_clients(db, model.name)
+    if dataset is None and has_an_agent:
+        return dict.fromkeys(ids)
+    found = indexes.of(model, dataset).bind(ids) if dataset else {}
+    if found.keys() != ids.keys():  # a purge may have removed them
+        with backend.read() as db:
+            earlier = exclusions.in_force(db, model.name, client)
+        found = exclusions.marks_known(earlier, client) | found
     if dataset is None:
-        return {name: None if has_an_agent else known.get(name) for name in ids}
-    with datasets.opened(backend, model, dataset) as file:
-        found = known | file.index(model.id_key).bind(ids)
+        return {name: found.get(name) for name in ids}
     if unknown := [record_id for name, record_id in ids.items() if name not in found]:
         raise InvalidError(
             "unknown-ids",

@@ -18,6 +18,8 @@ def matching(caller: Caller, filters: RequestFilters) -> Select[UnlearnRequest]:
         query = query.filter_by(model_name=filters.model)
     if filters.reference:
         query = query.filter_by(reference=filters.reference)
+    if filters.job:
+        query = query.filter_by(job_id=filters.job)
     if filters.search:
         found = UnlearnRequest.reference.icontains(filters.search, autoescape=True)
         if filters.search.startswith("req_"):  # or a search for "re" would match every id

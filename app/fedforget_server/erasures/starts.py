@@ -15,7 +15,6 @@ from fedforget.protocol.findings import Assumption
 from fedforget.protocol.provenance import Provenance
 from fedforget_server.erasures import lookup
 from fedforget_server.erasures.planning import PENDING_RESULTS_TRIED, Plan
-from fedforget_server.erasures.reports import signing
 from fedforget_server.erasures.tables.requests import UnlearnRequest
 from fedforget_server.registry.checkpoints import get_checkpoint
 from fedforget_server.registry.provenance import Lineage
@@ -74,18 +73,17 @@ def _like_results(
 ) -> list[Checkpoint]:
     """Other requests' results that passed, by the same method, from today's head and data."""
     alike = [
-        other
+        other.job
         for other in reversed(lookup.unpromoted(db, plan.model.name))
-        if other is not request
-        and other.job.verdict == "passed"
+        if other.job.verdict == "passed"
         and (other.method, other.parameters) == (request.method, request.parameters)
     ]
     versions = {name: dataset.sha256 for name, dataset in plan.hosted.items()}
     results = []
-    for other in alike[:PENDING_RESULTS_TRIED]:
-        result = get_checkpoint(db, other.job.checkpoint_id or "")
+    for job in list(dict.fromkeys(alike))[:PENDING_RESULTS_TRIED]:
+        result = get_checkpoint(db, job.checkpoint_id or "")
         is_current = result.parent_id == plan.original.id and not result.purged
-        was_whole = not signing.predicate_of(other.job)["sites"]["absent"]
+        was_whole = not (job.work or {})["sites"]["absent"]
         if is_current and was_whole and lineage.step(result.id).data == versions:
             results.append(result)
     return results

@@ -28,9 +28,12 @@ def out_of_sight(
     values may be there with other ones. After its promotion, it is expected to have been deleted.
     """
     promoted = exclusions.combined(row for row in in_force if row.promoted_checkpoint_id)
-    lost = set()
+    lost, not_found = (
+        set(),
+        {name: set(marks) - promoted.at(name).marks for name, marks in unknown.items()},
+    )
     for row in (row for row in in_force if row.client and not row.promoted_checkpoint_id):
-        missing = set(unknown.get(row.client or "", ())) - promoted.at(row.client or "").marks
+        missing = not_found.get(row.client or "", set())
         for marks in (row.records or {}).values():
             if marks is None or (
                 marks and rests_on_values_alone(marks) and missing.issuperset(marks)

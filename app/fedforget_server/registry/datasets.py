@@ -34,6 +34,20 @@ def opened(backend: Backend, model: Model, dataset: Dataset) -> Iterator[Records
         yield RecordsFile(path, model.spec)
 
 
+class Indexes(contextlib.ExitStack):
+    """Fetches and hashes each data set once, for however many requests name its records."""
+
+    def __init__(self, backend: Backend) -> None:
+        super().__init__()
+        self._backend, self._by_key = backend, dict[str, RecordIndex]()
+
+    def of(self, model: Model, dataset: Dataset) -> RecordIndex:
+        if dataset.blob_key not in self._by_key:
+            file = self.enter_context(opened(self._backend, model, dataset))
+            self._by_key[dataset.blob_key] = file.index(model.id_key)
+        return self._by_key[dataset.blob_key]
+
+
 def store(
     backend: Backend, model: Model, role: DatasetRole, name: str, upload: Upload, actor: str
 ) -> Dataset:
@@ -83,12 +97,19 @@ def bind_exclusions(backend: Backend, model: Model) -> None:
     with backend.read() as db:
         hosted = by_name(db, model.name, "client")
         in_force = exclusions.in_force(db, model.name)
-    for exclusion in in_force:
-        if exclusion.unbound and not exclusion.purge and exclusion.client in hosted:
-            with opened(backend, model, hosted[exclusion.client]) as file:
-                found = file.index(model.id_key).binding(exclusion.unbound)
-            with backend.write() as db:
-                exclusions.bind(db.get_one(Exclusion, exclusion.id), found)
+    with Indexes(backend) as indexes:
+        found = {
+            row.id: indexes.of(model, hosted[row.client]).binding(row.unbound)
+            for row in in_force
+            if row.unbound and not row.purge and row.client in hosted
+        }
+    if found := {
+        n: binding for n, binding in found.items() if binding.marks or binding.has_subjects
+    }:
+        with backend.write() as db:
+            for row in exclusions.in_force_from(db, model.name, min(found)):
+                if row.id in found:
+                    exclusions.bind(row, found[row.id])
 
 
 def _refuse_purged_records(

@@ -1,8 +1,9 @@
 """What accepted requests demand of training, from the moment they are accepted."""
 
+from collections import ChainMap
 from collections.abc import Collection, Iterable, Sequence
 
-from sqlalchemy import Select, select
+from sqlalchemy import Select, insert, select
 from sqlalchemy.orm import Session
 
 from fedforget.evidence.digests import json_sha256
@@ -11,10 +12,11 @@ from fedforget.protocol.orders import Binding
 from fedforget.protocol.scope import Scope, Selection
 from fedforget.protocol.spec import listed
 from fedforget_server import log
+from fedforget_server.core.database import now
 from fedforget_server.core.problems import ConflictError
 from fedforget_server.log.notes import Note
 from fedforget_server.registry import clients
-from fedforget_server.registry.tables.exclusions import Exclusion
+from fedforget_server.registry.tables.exclusions import Exclusion, NamedPerson
 from fedforget_server.registry.tables.models import Client
 
 
@@ -32,6 +34,31 @@ def in_force(db: Session, model_name: str, client: str | None = None) -> list[Ex
 
 def ids_in_force(db: Session, model_name: str) -> list[int]:
     return list(db.scalars(_in_force(model_name).with_only_columns(Exclusion.id)))
+
+
+def in_force_from(db: Session, model_name: str, first_id: int) -> list[Exclusion]:
+    return list(db.scalars(_in_force(model_name).where(Exclusion.id >= first_id)))
+
+
+def whole(db: Session, model_name: str, *, promoted_only: bool = False) -> Scope:
+    """The clients and classes that are excluded. No request for records is read."""
+    query = _in_force(model_name).where(Exclusion.records.is_(None)).order_by(None)
+    if promoted_only:
+        query = query.where(Exclusion.promoted_checkpoint_id.is_not(None))
+    names = set(db.scalars(query.with_only_columns(Exclusion.client).distinct()))
+    of_classes = db.scalars(query.where(Exclusion.client.is_(None))) if None in names else ()
+    return Scope(clients=frozenset(filter(None, names))) | combined(of_classes)
+
+
+def index_people(db: Session, request_id: str, names: Collection[str]) -> None:
+    db.execute(insert(NamedPerson), [{"name": name, "request_id": request_id} for name in names])
+
+
+def naming_people(db: Session, model_name: str, names: Collection[str]) -> list[Exclusion]:
+    found = select(NamedPerson.request_id).where(NamedPerson.name.in_(names))
+    if not (request_ids := set(db.scalars(found))):
+        return []
+    return list(db.scalars(_in_force(model_name).where(Exclusion.request_id.in_(request_ids))))
 
 
 def combined(exclusions: Iterable[Exclusion]) -> Scope:
@@ -79,12 +106,25 @@ def bind(exclusion: Exclusion, found: Binding, known: Bound | None = None) -> No
     """`known` are the marks of records that the site may have deleted since an earlier request."""
     if not exclusion.records or not exclusion.unbound:
         return
-    marks = (known or {}) | found.marks
+    marks = ChainMap(found.marks, known or {})
     if not exclusion.names_people:
         exclusion.records = {n: own or marks.get(n) for n, own in exclusion.records.items()}
     elif found.has_subjects:
         exclusion.records = {name: marks.get(name, []) for name in exclusion.records}
         exclusion.matched = sum(found.counts.values())
+
+
+def rule_out(cancelled: Exclusion, unmatched: Collection[str]) -> None:
+    """Mistyped ids kept nothing out of any result, so no result has to be made again for them."""
+    if names := set(cancelled.unbound).intersection(unmatched):
+        records = (cancelled.records or {}).items()
+        cancelled.records = {name: [] if name in names else marks for name, marks in records}
+
+
+def restore(cancelled: Exclusion) -> None:
+    cancelled.lifted, cancelled.since = None, now()
+    if cancelled.records and not cancelled.names_people:  # its site is asked again
+        cancelled.records = {name: marks or None for name, marks in cancelled.records.items()}
 
 
 def marks_known(exclusions: Iterable[Exclusion], client: str) -> Bound:

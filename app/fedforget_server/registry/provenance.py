@@ -62,6 +62,7 @@ class Lineage:
         self._db, self.model, self._trust = db, model, trust_acknowledgements
         self._scopes: dict[Ids, Scope] = {}
         self._uses: dict[str, Uses] = {}
+        self._provenances: dict[frozenset[object], Provenance] = {}
 
     @cached_property
     def exclusions(self) -> dict[int, Exclusion]:
@@ -108,17 +109,20 @@ class Lineage:
         return found
 
     def of(self, made: str | Step) -> Provenance:
-        """Of a checkpoint, or of something that a step would make."""
+        """Of a checkpoint, or of something that a step would make. Equal ones are one object."""
         step = Step([made]) if isinstance(made, str) else made
-        if missing := set(step.sources) - self._uses.keys():
+        if missing := [source for source in step.sources if source not in self._uses]:
             needed = self.ancestors(missing) - self._uses.keys()
             for checkpoint_id in filter(needed.__contains__, self._rows):
                 kind = self.kind(checkpoint_id)
                 self._uses[checkpoint_id] = self._fold(self.step(checkpoint_id), kind)
-        return [
-            Use(None if ANYONE in names else names, self.scope(withheld), self.scope(edited))
-            for (withheld, edited), names in self._fold(step, "unlearned").items()
-        ]
+        uses = self._uses[made] if isinstance(made, str) else self._fold(step, "unlearned")
+        if (key := frozenset(uses.items())) not in self._provenances:
+            self._provenances[key] = [
+                Use(None if ANYONE in names else names, self.scope(withheld), self.scope(edited))
+                for (withheld, edited), names in uses.items()
+            ]
+        return self._provenances[key]
 
     def exposure(self, made: str | Step, scope: Scope) -> Exposure:
         return exposure(self.of(made), scope)

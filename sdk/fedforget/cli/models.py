@@ -10,6 +10,7 @@ import typer
 from fedforget import connect
 from fedforget.cli.output import AsJson, named_values, print_json, show, show_all
 from fedforget.errors import FedforgetError
+from fedforget.protocol.intervals import in_words
 
 commands = typer.Typer()
 
@@ -125,6 +126,34 @@ def retention(
 ) -> None:
     """Keep raw deltas, or drop each once it is folded."""
     connect().model(model).set_retention(keep_deltas=keep_deltas)
+
+
+@commands.command()
+def schedule(
+    model: str,
+    every: Annotated[str | None, typer.Option(help="Such as 7d or 12h.")] = None,
+    off: Annotated[bool, typer.Option("--off", help="Run requests as they come.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Let requests gather, and run them together. With no option, show the schedule."""
+    if every is not None and off:
+        raise FedforgetError("Give --every or --off, not both.")
+    handle = connect().model(model)
+    found = handle.info.schedule if every is None and not off else handle.schedule(every)
+    if as_json:
+        print_json(found)
+    elif found:
+        next_run = f"{found.next_run_at:%Y-%m-%d %H:%M} UTC"
+        show(
+            {
+                "every": in_words(found.every_seconds),
+                "next run": next_run,
+                "waiting": found.waiting,
+            },
+            False,
+        )
+    else:
+        print("No schedule: requests run as soon as they are filed.")
 
 
 @commands.command()

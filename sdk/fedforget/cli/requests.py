@@ -7,8 +7,10 @@ from typing import Annotated, Any, Literal
 import typer
 
 from fedforget import connect
+from fedforget.cli.cases import file_cases
 from fedforget.cli.output import AsJson, named_values, print_json, show, show_all
 from fedforget.errors import FedforgetError
+from fedforget.protocol.api.requests import Purge
 from fedforget.protocol.parameters import Method
 
 commands = typer.Typer()
@@ -27,7 +29,7 @@ def _show_request(request: Any, wait: bool, as_json: bool) -> None:
         if wait:
             request.wait()
     finally:
-        show(request.info, as_json, hide=("parameters", "progress", "job_id", "created_at"))
+        show(request.info, as_json, hide=("parameters", "progress", "created_at"))
 
 
 def _scope(
@@ -70,6 +72,7 @@ def forget(
     ] = None,
     id_column: Annotated[str | None, typer.Option(help="Its heading, or its number.")] = None,
     classes: Annotated[list[str] | None, typer.Option("--class", help="Name or index.")] = None,
+    cases: Annotated[Path | None, typer.Option(help="A table with a row for each case.")] = None,
     method: Method = "auto",
     settings: Annotated[
         list[str] | None, typer.Option("--set", help="A method's parameter, as NAME=VALUE.")
@@ -78,6 +81,7 @@ def forget(
     reference: Annotated[str | None, typer.Option(help="Your own case number.")] = None,
     ground: str | None = None,
     received_on: Day = None,
+    urgent: Annotated[bool, typer.Option("--urgent", help="Ahead of the schedule.")] = False,
     hold_training: Annotated[bool, typer.Option("--hold-training")] = False,
     promote_on_pass: Annotated[bool, typer.Option("--promote-on-pass")] = False,
     set_aside_rounds: SetAside = False,
@@ -86,18 +90,24 @@ def forget(
     as_json: AsJson = False,
 ) -> None:
     """Ask for clients, people, some of a client's records, or classes to be forgotten."""
-    request = {
-        **_scope(client or [], classes, subject, subjects_file, ids_file, id_column),
+    request: dict[str, Any] = {
         "method": method,
         "parameters": named_values(settings),
         "reason": reason,
         "reference": reference,
         "ground": ground,
         "received_on": received_on and received_on.date(),
+        "urgent": urgent or None,
         "hold_training": hold_training,
         "promote_on_pass": promote_on_pass,
         "set_aside_rounds": set_aside_rounds,
     }
+    if cases:
+        if client or classes or subject or subjects_file or ids_file or id_column:
+            raise FedforgetError("With --cases, the file says what is to be forgotten.")
+        file_cases(model, cases, request, dry_run=dry_run, wait=wait, as_json=as_json)
+        return
+    request |= _scope(client or [], classes, subject, subjects_file, ids_file, id_column)
     handle = connect().model(model)
     if not dry_run:
         _show_request(handle.forget(**request), wait, as_json)
@@ -124,11 +134,12 @@ def requests(
     | None = None,
     due_by: Day = None,
     overdue: Annotated[bool, typer.Option("--overdue")] = False,
+    job: Annotated[str | None, typer.Option(help="Only this job's batch.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """List requests."""
     day = due_by.date() if due_by else None
-    found = connect().requests(model=model, state=state, due_by=day, overdue=overdue)
+    found = connect().requests(model=model, state=state, due_by=day, overdue=overdue, job=job)
     columns = "id model granularity method state verdict due_on promoted_at purged_at"
     show_all((request.info for request in found), as_json, columns)
 
@@ -150,8 +161,14 @@ def cancel(request: str, as_json: AsJson = False) -> None:
 
 
 @commands.command()
+def expedite(request: str, wait: Wait = False, as_json: AsJson = False) -> None:
+    """Mark a request urgent: its batch no longer waits for the schedule."""
+    _show_request(connect().request(request).expedite(), wait, as_json)
+
+
+@commands.command()
 def retry(request: str, wait: Wait = False, as_json: AsJson = False) -> None:
-    """Run a request again, from the model as it is now."""
+    """Run a request again with its batch, from the model as it is now."""
     _show_request(connect().request(request).retry(), wait, as_json)
 
 
@@ -171,6 +188,10 @@ def promote(
     show(promotion, as_json)
 
 
+def _for_a_batch(purge: Purge) -> str:
+    return f", for a batch of {purge.batch_size} requests" if purge.batch_size > 1 else ""
+
+
 @commands.command()
 def purge(
     request: str,
@@ -178,17 +199,20 @@ def purge(
     dry_run: DryRun = False,
     as_json: AsJson = False,
 ) -> None:
-    """Destroy what a promoted request's data went into. This cannot be undone."""
+    """Destroy what a promoted request's data, and its batch's, went into. This cannot be undone."""
     handle = connect().request(request)
     if not (yes or dry_run):
-        items = ", ".join(f"{i.count} {i.kind}" for i in handle.purge(dry_run=True).destroyed)
-        typer.confirm(f"Destroy for good: {items or 'its free text'}?", abort=True, err=True)
+        preview = handle.purge(dry_run=True)
+        items = (
+            ", ".join(f"{i.count} {i.kind}" for i in preview.destroyed_in_all) or "its free text"
+        )
+        typer.confirm(f"Destroy for good{_for_a_batch(preview)}: {items}?", abort=True, err=True)
     done = handle.purge(dry_run=dry_run)
     if as_json:
         print_json(done)
         return
-    print("Would destroy:" if dry_run else "Destroyed:")
-    show_all(done.destroyed, False, "kind count bytes")
+    print(f"{'Would destroy' if dry_run else 'Destroyed'}{_for_a_batch(done)}:")
+    show_all(done.destroyed_in_all, False, "kind count bytes")
     print("\nRemains:")
     show_all(done.remains, False, "what why")
     print("\nWho has had an affected checkpoint:")

@@ -6,14 +6,16 @@ import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
 
 from fedforget.client.progress import progress_bar
-from fedforget.client.request import Request
+from fedforget.client.request import Filing, Request
 from fedforget.client.transport import Transport, path_of
 from fedforget.errors import FedforgetError, UnreachableError
 from fedforget.protocol.api.drills import CheckOut
@@ -24,8 +26,17 @@ from fedforget.protocol.api.models import (
     ModelOut,
     PrivacySign,
     RoundOut,
+    Schedule,
 )
-from fedforget.protocol.api.requests import FINISHED, Preflight, UnlearnRequestOut
+from fedforget.protocol.api.requests import (
+    FINISHED,
+    MOST_FILED_AT_ONCE,
+    ManyOut,
+    Preflight,
+    UnlearnRequestIn,
+    UnlearnRequestOut,
+)
+from fedforget.protocol.intervals import seconds_in
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -234,7 +245,39 @@ class Model:
         """Which methods could serve this request, what is missing, and how long each would take."""
         return Preflight.model_validate(self._file({**request, "dry_run": True}))
 
+    def forget_all(self, cases: Iterable[Mapping[str, Any]], **shared: Any) -> list[Filing]:
+        """File many requests for one job. A case has `forget`'s keywords, over the `shared` ones.
+
+        One that the service refuses does not stop the rest. One with the reference, date and data
+        of a request that stands is not filed again.
+        """
+        bodies, filings = [self._body({**shared, **case}) for case in cases], []
+        for number, body in enumerate(bodies, 1):  # before any is filed
+            try:
+                UnlearnRequestIn.model_validate(body)
+            except ValidationError as error:
+                fault = error.errors()[0]
+                where = ".".join(map(str, fault["loc"])) or "request"
+                raise FedforgetError(
+                    f"Case {number}, {where}: {fault['msg']}. Nothing was filed."
+                ) from error
+        for first in range(0, len(bodies), MOST_FILED_AT_ONCE):
+            some = {"requests": bodies[first : first + MOST_FILED_AT_ONCE]}
+            answer = self._transport.call("POST", "/unlearn-requests/many", some)
+            filings += [
+                Filing(
+                    Request(self._transport, each.request) if each.request else None,
+                    each.is_new,
+                    each.refusal.detail if each.refusal else None,
+                )
+                for each in ManyOut.model_validate(answer).items
+            ]
+        return filings
+
     def _file(self, request: dict[str, Any]) -> Any:
+        return self._transport.call("POST", "/unlearn-requests", self._body(request))
+
+    def _body(self, request: dict[str, Any]) -> Any:
         given = {name: value for name, value in request.items() if value is not None}
         for name in given.keys() & {"clients", "ids", "subjects", "classes"}:
             if isinstance(given[name], str | int):
@@ -242,8 +285,16 @@ class Model:
         are_records = given.keys() & {"ids", "subjects"}
         granularity = "class" if "classes" in given else "instance" if are_records else "client"
         body = {"model": self.name, "granularity": granularity, **given}
-        plain = to_jsonable_python(body, fallback=_as_plain)
-        return self._transport.call("POST", "/unlearn-requests", plain)
+        return to_jsonable_python(body, fallback=_as_plain)
+
+    def schedule(self, every: str | timedelta | None) -> Schedule | None:
+        """Let requests gather, and run them together at an interval such as "7d". None ends it."""
+        seconds = round(every.total_seconds()) if isinstance(every, timedelta) else every
+        body = {"every_seconds": seconds_in(seconds) if isinstance(seconds, str) else seconds}
+        self.info = ModelOut.model_validate(
+            self._transport.call("PUT", self._path("schedule"), body)
+        )
+        return self.info.schedule
 
     def clients(self) -> list[ClientOut]:
         return list(map(ClientOut.model_validate, self._transport.pages(self._path("clients"))))

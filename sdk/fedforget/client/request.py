@@ -2,6 +2,7 @@
 
 import math
 import time
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -107,7 +108,12 @@ class Request:
         """Withdraw it, at any time before its promotion."""
         return self._update("POST", "/cancel")
 
+    def expedite(self) -> Self:
+        """Mark it urgent: its batch no longer waits for the model's schedule."""
+        return self._update("POST", "/expedite")
+
     def retry(self) -> Self:
+        """Run it again, with what is open of its batch."""
         return self._update("POST", "/retry")
 
     def promote(
@@ -124,7 +130,7 @@ class Request:
         return Promotion.model_validate(done)
 
     def purge(self, *, dry_run: bool = False) -> Purge:
-        """Destroy what the data went into. This cannot be undone."""
+        """Destroy what its batch's data went into. This cannot be undone."""
         done = self._transport.call("POST", f"{self._path}/purge", {"dry_run": dry_run})
         self.refresh()
         return Purge.model_validate(done)
@@ -134,3 +140,12 @@ class Request:
 
     def set_legal_hold(self, held: bool, reason: str) -> Self:
         return self._update("PUT", "/legal-hold", {"held": held, "reason": reason})
+
+
+@dataclass(frozen=True)
+class Filing:
+    """What became of one of many cases: its `request`, or the `error` that refused it."""
+
+    request: Request | None
+    is_new: bool  # False if it was refused, or had been filed before
+    error: str | None

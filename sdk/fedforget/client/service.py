@@ -105,8 +105,9 @@ class Service:
         state: State | None = None,
         due_by: date | None = None,
         overdue: bool = False,
+        job: str | None = None,
     ) -> list[Request]:
-        filters = {"model": model, "state": state, "due_by": due_by, "overdue": overdue}
+        filters = {"model": model, "state": state, "due_by": due_by, "overdue": overdue, "job": job}
         items = self.transport.pages("/unlearn-requests", **filters)
         return [Request(self.transport, UnlearnRequestOut.model_validate(item)) for item in items]
 

@@ -195,7 +195,8 @@ def _check_of_one_request(signed: list[Statement]) -> None:
     report, *receipts = signed
     if report.predicate_type != statements.REPORT:
         raise VerificationError("The bundle's report is not a report.")
-    covered = [report.predicate["request"], *report.predicate["scope"]["earlier_requests_included"]]
+    included = report.predicate["scope"].get("earlier_requests_included", ())
+    covered = [report.predicate["request"], *included]
     for receipt in receipts:
         if (
             receipt.predicate_type != statements.RECEIPT

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from fedforget.protocol.scope import Scope
@@ -17,6 +18,10 @@ class Use:
     clients: frozenset[str] | None  # None: it may have been anyone's
     withheld: Scope = field(default_factory=Scope)
     edited: Scope = field(default_factory=Scope)  # what an audited edit has aimed at since
+
+    @cached_property
+    def withheld_or_edited(self) -> Scope:
+        return self.withheld | self.edited
 
     def touches(self, scope: Scope, apart_from: Scope) -> bool:
         left = scope - apart_from
@@ -36,7 +41,7 @@ def exposure(provenance: Provenance, scope: Scope) -> Exposure:
     worst: Exposure = "never"
     for use in provenance:
         if use.touches(scope, use.withheld):
-            if not use.edited or use.touches(scope, use.withheld | use.edited):
+            if not use.edited or use.touches(scope, use.withheld_or_edited):
                 return "present"
             worst = "edited"
     return worst

@@ -9,7 +9,7 @@ from fedforget.protocol.api.pipeline import RunOut
 from fedforget_server.core.problems import ConflictError
 from fedforget_server.core.storage.blobs import Blob
 from fedforget_server.erasures import artifacts, lifecycle
-from fedforget_server.erasures.lookup import record_event
+from fedforget_server.erasures.lookup import batch_of, record_events
 from fedforget_server.erasures.planning import Plan
 from fedforget_server.erasures.tables.jobs import OPEN, Artifact, Job, PipelineRun
 from fedforget_server.erasures.tables.requests import UnlearnRequest
@@ -120,4 +120,5 @@ def finish(db: Session, request: UnlearnRequest, actor: str, *, early: bool) -> 
         )
     run.finished = True
     lifecycle.resume(db, request.job)
-    record_event(db, actor, "run.finished", request, rounds=run.rounds_done, due=run.rounds_due)
+    details = {"rounds": run.rounds_done, "due": run.rounds_due}
+    record_events(db, actor, "run.finished", batch_of(db, request.job), lambda _: details)

@@ -12,7 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from fedforget.evidence import statements
 from fedforget.protocol.findings import CLASS_MEASURES
 from fedforget_server.erasures.reports import measures, sites, words
-from fedforget_server.erasures.reports.steps import what_ran
+from fedforget_server.erasures.reports.steps import is_own_job, what_ran
 
 STYLE = (files(__package__) / "style.css").read_text("utf-8")
 _STYLE_HASH = base64.b64encode(hashlib.sha256(STYLE.encode()).digest()).decode()
@@ -65,6 +65,7 @@ def render(envelope: Mapping[str, Any]) -> HTMLResponse:
         report=statement.predicate,
         statement=statement,
         what_ran=what_ran(statement.predicate),
+        is_own_job=is_own_job(statement.predicate),
         keyid=envelope["signatures"][0]["keyid"],
         models=MODELS,
         tests=TESTS if quality.has_classes else TESTS_WITHOUT_CLASSES,

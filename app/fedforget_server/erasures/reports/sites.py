@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from fedforget_server.erasures.reports.steps import is_own_job
+
 ORDERS = {
     "bind": "keyed hashes of the ids and values of the records that a request names",
     "find": "how many records match some keyed hashes",
@@ -53,9 +55,7 @@ def _notes(report: Mapping[str, Any], name: str) -> Iterator[str]:
     if name in sites["under_the_floor"]:
         yield "It has so few records that it trains only in ordinary rounds."
     if scope["granularity"] == "client" and name in scope["clients"]:
-        # The parameter covers only the clients of the request whose job it was.
-        is_own_job = report["job_of_request"] == report["request"]
         if not report["parameters"].get("send_to_leaver"):
             yield "It is leaving, and was sent no new weights."
-        elif is_own_job:
+        elif is_own_job(report):  # the parameter covers only the clients of the job's own batch
             yield "It is leaving, and the request allowed it to be sent new weights."

@@ -22,3 +22,9 @@ def what_ran(report: Mapping[str, Any]) -> str:
         return "An audit of a checkpoint made elsewhere"
     words = ", then ".join(ran) or ", ".join(step["step"] for step in report["steps"])
     return sentence_case(words) or str(report["method"])
+
+
+def is_own_job(report: Mapping[str, Any]) -> bool:
+    """False if a later request's job carried it out. An older report names that request."""
+    request = report["request"]
+    return bool(report.get("own_job", report.get("job_of_request", request) == request))

@@ -15,13 +15,17 @@ PARKED = "waiting for the pipeline"  # the stage of a job that no worker has, un
 
 
 class Job(Table):
-    """One attempt at a request; or, with none, a check of the model."""
+    """One attempt at a batch of requests; or, with none, a check of the model."""
 
     __tablename__ = "jobs"
 
     position: Mapped[int] = mapped_column(primary_key=True)
     id: Mapped[str] = mapped_column(unique=True)
+    # The first of its batch. Each request names its job, so those rows are the whole batch.
     request_id: Mapped[str | None] = mapped_column(ForeignKey("unlearn_requests.id"), index=True)
+    batch_size: Mapped[int] = mapped_column(default=0)
+    batch_key: Mapped[str | None]  # requests with the same one may join it, until it starts
+    scheduled_for: Mapped[datetime | None]  # until then it is not in its model's line
     model_name: Mapped[str] = mapped_column(ForeignKey("models.name"))
     queue: Mapped[str]
     created_at: Mapped[datetime] = mapped_column(default=now)
@@ -42,10 +46,13 @@ class Job(Table):
 
     input_checkpoint_id: Mapped[str | None] = mapped_column(ForeignKey("checkpoints.id"))
     checkpoint_id: Mapped[str | None] = mapped_column(ForeignKey("checkpoints.id"), index=True)
-    verdict: Mapped[Verdict | None] = mapped_column(String)
+    verdict: Mapped[Verdict | None] = mapped_column(String)  # the best that its batch got
     summary: Mapped[str | None]
-    report: Mapped[dict[str, Any] | None] = mapped_column(deferred=True)
-    audited: Mapped[list[str]] = mapped_column(default=list)  # the requests that its verdict is on
+    # What it did and found, for all the data together. No report shows the whole of this.
+    work: Mapped[dict[str, Any] | None] = mapped_column(deferred=True)
+    # Its batch, and the earlier requests whose data it also audited.
+    audited: Mapped[list[str]] = mapped_column(default=list, deferred=True)
+    parts: Mapped[list[dict[str, Any]] | None] = mapped_column(deferred=True)  # see `reports.parts`
     unmatched: Mapped[list[str]] = mapped_column(default=list)  # names that its site did not know
     # Fingerprints of records to forget that were also in the hold-out or a probe.
     copies: Mapped[list[str]] = mapped_column(default=list, deferred=True)
@@ -55,6 +62,12 @@ class Job(Table):
     @property
     def label(self) -> str:
         return f"Request {self.request_id}" if self.request_id else "A check"
+
+    @property
+    def starts_at(self) -> datetime | None:
+        """While it waits for its model's schedule."""
+        is_waiting = self.state == "queued" and self.scheduled_for and self.scheduled_for > now()
+        return self.scheduled_for if is_waiting else None
 
     @property
     def is_parked(self) -> bool:

@@ -5,6 +5,7 @@ from sqlalchemy import ForeignKey, String
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from fedforget.protocol.api.requests import Granularity, Ground
+from fedforget.protocol.findings import Verdict
 from fedforget.protocol.parameters import Method
 from fedforget.protocol.scope import Scope
 from fedforget_server.core.database import Table, now
@@ -13,13 +14,25 @@ from fedforget_server.erasures.tables.jobs import Job
 from fedforget_server.registry.tables.exclusions import Exclusion
 
 
+class Report(Table):
+    """What one job's result means for one request."""
+
+    __tablename__ = "reports"
+
+    request_id: Mapped[str] = mapped_column(ForeignKey("unlearn_requests.id"), primary_key=True)
+    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"), primary_key=True)
+    verdict: Mapped[Verdict] = mapped_column(String)
+    summary: Mapped[str]
+    envelope: Mapped[dict[str, Any]] = mapped_column(deferred=True)
+
+
 class UnlearnRequest(Table):
     __tablename__ = "unlearn_requests"
 
     position: Mapped[int] = mapped_column(primary_key=True)
     id: Mapped[str] = mapped_column(unique=True)
     model_name: Mapped[str] = mapped_column(ForeignKey("models.name"), index=True)
-    job_id: Mapped[str]  # the latest attempt
+    job_id: Mapped[str] = mapped_column(index=True)  # the latest attempt
     created_at: Mapped[datetime] = mapped_column(default=now)
 
     granularity: Mapped[Granularity] = mapped_column(String)
@@ -51,8 +64,6 @@ class UnlearnRequest(Table):
     cancelled: Mapped[bool] = mapped_column(default=False)
     promoted_at: Mapped[datetime | None]
     promoted_checkpoint_id: Mapped[str | None] = mapped_column(ForeignKey("checkpoints.id"))
-    # Its own report, if another request's job carried it out.
-    report: Mapped[dict[str, Any] | None] = mapped_column(deferred=True)
     # What later heads are searched for, since its promotion: see `relearning`.
     signs: Mapped[list[dict[str, Any]] | None] = mapped_column(deferred=True)
     relearned_at: Mapped[datetime | None]
@@ -63,12 +74,22 @@ class UnlearnRequest(Table):
     job: Mapped[Job] = relationship(
         primaryjoin="foreign(UnlearnRequest.job_id) == Job.id", lazy="joined", viewonly=True
     )
+    report: Mapped[Report | None] = relationship(
+        primaryjoin="(UnlearnRequest.id == foreign(Report.request_id))"
+        " & (UnlearnRequest.job_id == foreign(Report.job_id))",
+        lazy="joined",
+        viewonly=True,
+    )
     exclusions: Mapped[list[Exclusion]] = relationship(
         primaryjoin="UnlearnRequest.id == foreign(Exclusion.request_id)", order_by=Exclusion.id
     )
     scope_note: Mapped[Blob | None] = relationship(foreign_keys=scope_key)
     reason_note: Mapped[Blob | None] = relationship(foreign_keys=reason_key)
     extension_note: Mapped[Blob | None] = relationship(foreign_keys=extension_key)
+
+    @property
+    def verdict(self) -> Verdict | None:
+        return self.report.verdict if self.report else None
 
     @property
     def scope(self) -> Scope:

@@ -2,12 +2,14 @@ from datetime import datetime
 from itertools import chain
 from typing import Literal
 
-from sqlalchemy import ForeignKey, String
+from sqlalchemy import ForeignKey, Index, String, text
 from sqlalchemy.orm import Mapped, mapped_column
 
 from fedforget.protocol.marks import SUBJECT
 from fedforget.protocol.scope import Scope
 from fedforget_server.core.database import Table, now
+
+_IS_WHOLE = text("records IS NULL")
 
 
 class Exclusion(Table):
@@ -18,6 +20,12 @@ class Exclusion(Table):
     """
 
     __tablename__ = "exclusions"
+    # Clients and classes, which are few, can be found without reading every request for records.
+    __table_args__ = (
+        Index(
+            "ix_exclusions_whole", "model_name", postgresql_where=_IS_WHOLE, sqlite_where=_IS_WHOLE
+        ),
+    )
 
     id: Mapped[int] = mapped_column(primary_key=True)
     model_name: Mapped[str] = mapped_column(ForeignKey("models.name"), index=True)
@@ -53,3 +61,12 @@ class Exclusion(Table):
     @property
     def unbound(self) -> list[str]:
         return [name for name, marks in (self.records or {}).items() if marks is None]
+
+
+class NamedPerson(Table):
+    """An index of the people in `Exclusion.records`, by their keyed hashes."""
+
+    __tablename__ = "named_people"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    request_id: Mapped[str] = mapped_column(primary_key=True)

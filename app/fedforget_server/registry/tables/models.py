@@ -38,6 +38,9 @@ class Model(Table):
     # The way back from each of the latest promotions: see `base_check`.
     ways_back: Mapped[list[dict[str, Any]]] = mapped_column(default=list, deferred=True)
     watched_checkpoint_id: Mapped[str | None]  # the last head that was searched for relearning
+    # With a schedule, requests run at whole numbers of intervals after it was set.
+    schedule_seconds: Mapped[int | None]
+    schedule_since: Mapped[datetime | None]
 
     frozen: Mapped[Blob | None] = relationship(lazy="joined")
 

@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from fedforget.protocol.api.common import Id, In, ModelName, Name, Out, Text
+from fedforget.protocol.intervals import LONGEST_INTERVAL
 from fedforget.protocol.spec import (
     BUILT_IN_ARCHITECTURES,
     BUILT_IN_TASKS,
@@ -178,6 +179,18 @@ class ModelSummary(Out):
     created_at: datetime
 
 
+class ScheduleIn(In):
+    every_seconds: int | None = Field(
+        ge=1, le=LONGEST_INTERVAL, description="Null: requests run as soon as they are filed."
+    )
+
+
+class Schedule(Out):
+    every_seconds: int
+    next_run_at: datetime = Field(description="Before its turn, if a deadline needs that.")
+    waiting: int = Field(description="How many requests have gathered.")
+
+
 class ModelOut(ModelSummary):
     spec: ModelSpec
     classes: list[str]
@@ -192,6 +205,7 @@ class ModelOut(ModelSummary):
     relearned: list[str] = Field(description="Those of them whose data shows in the head again.")
     excluded_clients: list[str]
     training_held: bool
+    schedule: Schedule | None
     has_open_job: bool
     open_run: str | None = Field(description="The request that waits for the operator's pipeline.")
 

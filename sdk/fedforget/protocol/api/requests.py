@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, StrictInt, TypeAdapter, ValidationInfo, field_validator, model_validator
 
-from fedforget.protocol.api.common import In, ModelName, Name, Out, Reference, Text
+from fedforget.protocol.api.common import Id, In, ModelName, Name, Out, Problem, Reference, Text
 from fedforget.protocol.findings import Verdict
 from fedforget.protocol.parameters import PARAMETERS, Method, Parameters
 
-MOST_IDS, MOST_SUBJECTS = 250_000, 10_000
+MOST_IDS, MOST_SUBJECTS, MOST_FILED_AT_ONCE = 250_000, 10_000, 1000
 
 State = Literal["queued", "running", "waiting", "succeeded", "failed", "cancelled"]
 FINISHED: tuple[State, ...] = ("succeeded", "failed", "cancelled")
@@ -65,6 +65,7 @@ class UnlearnRequestIn(In):
     set_aside_rounds: bool = Field(
         False, description="Let `promote_on_pass` set aside rounds recorded since the job began."
     )
+    urgent: bool = Field(False, description="Do not wait for the model's schedule.")
     dry_run: bool = Field(False, description="Answer with a preflight, and store nothing.")
 
     @field_validator("parameters", mode="before")
@@ -90,11 +91,16 @@ class UnlearnRequestIn(In):
         return self
 
 
+class ManyIn(In):
+    requests: list[UnlearnRequestIn] = Field(min_length=1, max_length=MOST_FILED_AT_ONCE)
+
+
 class RequestFilters(In):
     model: ModelName | None = None
     state: State | None = None
     reference: Reference | None = None
     search: Reference | None = None
+    job: Id | None = None
     due_from: date | None = None
     due_by: date | None = None
     overdue: bool = False
@@ -114,11 +120,15 @@ class Progress(Out):
     summary: str | None = Field(description="The verdict's reasons, in words.")
     error: str | None
     checkpoint_id: str | None
+    batch_size: int = Field(description="How many requests the job carries.")
+    starts_at: datetime | None = Field(description="While it waits for the model's schedule.")
 
 
 class JobOut(Progress):
+    """Each request has a verdict of its own. A job's is the best of them."""
+
     id: str
-    request_id: str | None = Field(description="Null for a model's check.")
+    request_id: str | None = Field(description="The first of its batch. Null for a model's check.")
     tries: int
     input_checkpoint_id: str | None
     created_at: datetime
@@ -153,6 +163,16 @@ class UnlearnRequestOut(Progress):
     relearned_at: datetime | None = Field(
         description="Since when the hold-out or a probe shows the data in the head again."
     )
+
+
+class FilingOut(Out):
+    request: UnlearnRequestOut | None
+    is_new: bool = Field(description="False if it was refused, or had been filed before.")
+    refusal: Problem | None
+
+
+class ManyOut(Out):
+    items: list[FilingOut] = Field(description="One for each request, in their order.")
 
 
 class MethodOption(Out):
@@ -207,9 +227,16 @@ class Recipient(Out):
 
 class Purge(Out):
     dry_run: bool
-    destroyed: list[StoredItems]
+    destroyed: list[StoredItems] = Field(description="For this request's data.")
+    batch_size: int = Field(1, description="How many requests are purged in this step.")
+    destroyed_in_all: list[StoredItems] = Field([], description="For all of those requests.")
     remains: list[Remainder]
     recipients: list[Recipient] = Field(description="Who downloaded an affected checkpoint.")
+
+    @model_validator(mode="after")
+    def _is_all_if_it_is_alone(self) -> Self:
+        self.destroyed_in_all = self.destroyed_in_all or self.destroyed
+        return self
 
 
 class ExtensionIn(In):
