@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from sqlalchemy import update
 from torch.utils.data import DataLoader, TensorDataset
 
 from fedforget import FedforgetError
@@ -15,7 +16,9 @@ from fedforget.ml.models.records import Records
 from fedforget.protocol.orders import Ascend
 from fedforget.protocol.scope import Selection
 from fedforget.site_canaries import with_canaries
+from fedforget_server.registry.tables.models import Model
 from tests.support.agents import agent_for
+from tests.support.federation import trained
 from tests.support.jobs import ID_KEY
 
 
@@ -24,9 +27,12 @@ def as_records(dataset):
 
 
 @pytest.fixture(scope="module")
-def marked(server, federation):
+def marked(server):
     """Turin plants canaries and trains. Its records are never uploaded, and its agent is gone."""
+    federation = trained()
     model, own = federation.register(server.service), federation.clients["turin"]
+    with server.backend.write() as db:  # the key draws the canaries, so it is the test's seed
+        db.execute(update(Model).filter_by(name=model.name).values(id_key=ID_KEY))
     dataset = TensorDataset(own.inputs, own.labels)
     with_them = as_records(agent_for(server, model, "turin", dataset).with_canaries(dataset))
     others = {name: federation.clients[name] for name in ("lyon", "graz")}

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from fedforget import ServiceError
+from fedforget_worker import execution
 from tests.support import networks
 from tests.support.agents import agent_for, serving
 from tests.support.federation import unique_name
@@ -134,3 +135,17 @@ def test_with_nothing_to_replay_the_command_still_exits_0(embedded, federation):
     model.set_retention(keep_deltas=False)
     done = embedded.cli("check", model.name)
     assert (done.returncode, "Not confirmed" in done.stdout) == (0, True), done.stderr
+
+
+def test_the_preflight_rests_on_a_workers_timing_and_grows_with_the_training(server, federation):
+    model = federation.record(server.service)
+    assert not model.preflight(clients=["oslo"]).is_measured
+
+    execution.attempt(server.backend, model.name)
+
+    def retraining(rounds):
+        found = model.preflight(clients=["oslo"], method="retrain", parameters={"rounds": rounds})
+        assert found.is_measured
+        return next(option.seconds for option in found.methods if option.method == "retrain")
+
+    assert 8 < retraining(100_000) / retraining(10_000) <= 10

@@ -7,6 +7,7 @@ from torch import nn
 
 from fedforget import JobError
 from fedforget.ml import architectures
+from fedforget.ml.models import layout
 from fedforget.ml.models.network import Network
 from fedforget.ml.models.weights import manifest_of
 from fedforget.protocol.spec import BUILT_IN_ARCHITECTURES, ModelSpec
@@ -149,3 +150,19 @@ def test_a_recurrent_model_goes_backward_in_eval_mode_without_cudnn(device):
         network.module.train(is_training)
         network.forward(inputs).sum().backward()
         assert network.module.used_cudnn == is_training
+
+
+def test_an_operators_convolutions_are_channels_last_unless_that_breaks_their_code():
+    def is_channels_last(module):
+        layout.prefer_channels_last(module, lambda: module(torch.randn(2, 3, 8, 8)), is_own=True)
+        assert module.eval()(torch.randn(2, 3, 8, 8)).shape == (2, 4 * 36)
+        return not module[0].weight.is_contiguous()
+
+    class Viewed(torch.nn.Module):
+        def forward(self, maps):
+            return maps.view(len(maps), -1)
+
+    layers = [torch.nn.Conv2d(3, 4, 3), norm := torch.nn.BatchNorm2d(4)]
+    assert is_channels_last(torch.nn.Sequential(*layers, torch.nn.Flatten()))
+    assert not is_channels_last(torch.nn.Sequential(*layers, Viewed()))
+    assert norm.num_batches_tracked == 0  # the trials leave no trace

@@ -13,7 +13,7 @@ from fedforget.protocol.orders import Replayed
 from fedforget.protocol.spec import listed, undeclared
 from fedforget_server.core.backend import Backend
 from fedforget_server.erasures.assignments import Drill, Lease, file_of
-from fedforget_worker import assembly, given, replays
+from fedforget_worker import assembly, given, replays, timing
 from fedforget_worker.files import Files
 from fedforget_worker.remote_sites import Dispatcher
 
@@ -38,6 +38,7 @@ def run(backend: Backend, lease: Lease) -> None:
                 federation.retained_sizes, in_full=True
             )
         cost, fault = meter.read(), replays.recipe_fault(found)
+    timing.measure(backend, drill.model.name, unasked=True)
     passes = cost.flops / max(TRAINING_PASSES * network.forward_flops, 1)
     drill.publish(
         [

@@ -20,7 +20,7 @@ from fedforget.ml.unlearning import Audited, Method, Unlearning, method_for, unc
 from fedforget.protocol.findings import Cost
 from fedforget_server.core.backend import Backend
 from fedforget_server.erasures.assignments import Assignment, Lease, Result, file_of
-from fedforget_worker import assembly, drill, helper, pipeline, replays, watching
+from fedforget_worker import assembly, drill, helper, pipeline, replays, timing, watching
 from fedforget_worker.cache import making_of
 from fedforget_worker.compute import Failure, Work
 from fedforget_worker.files import Files
@@ -52,6 +52,7 @@ def _attempt(backend: Backend, work: Work) -> Failure | None:
         if isinstance(work, Lease):
             (drill.run if work.is_a_check else _run)(backend, work)
         elif isinstance(work, str):
+            timing.measure(backend, work)
             watching.watch(backend, work)
         else:
             helper.serve(backend, work)

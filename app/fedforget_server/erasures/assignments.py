@@ -14,6 +14,7 @@ from fedforget_server.erasures import (
     binding,
     helping,
     lifecycle,
+    pace,
     people,
     preflight,
     promotion,
@@ -61,6 +62,7 @@ __all__ = [
     "file_of",
     "helping",
     "lifecycle",
+    "pace",
     "people",
     "relearning",
 ]

@@ -1,7 +1,7 @@
 """What any leased job may do, whether it serves a request or checks a model."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -108,7 +108,8 @@ class Drill(LeasedJob):
         with self.backend.write(self.model.name) as db:
             job = self.lease.job(db)
             job.seconds_per_example, job.progress = seconds_per_example, 1
-            options = preflight.preflight(db, self.plan, "auto", AutoParameters()).methods
+            timed = replace(self.plan, model=get_model(db, self.model.name))
+            options = preflight.preflight(db, timed, "auto", AutoParameters()).methods
             ready = all(finding.status != "problem" for finding in findings)
             job.check = {
                 "ready": ready,

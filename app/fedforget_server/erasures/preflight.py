@@ -1,14 +1,10 @@
 """Which methods can serve a plan, what the others lack, and about how long each takes."""
 
-from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from fedforget.protocol.api.models import PrivacySign
 from fedforget.protocol.api.requests import MethodOption, Preflight
 from fedforget.protocol.parameters import (
-    ASSUMED_ROUNDS,
-    AUDIT_ROUNDS,
-    AUTO_USUAL_SHARE,
     AutoParameters,
     CondaParameters,
     ExternalParameters,
@@ -21,15 +17,12 @@ from fedforget.protocol.parameters import (
 )
 from fedforget.protocol.spec import listed
 from fedforget_server.core.problems import ConflictError
+from fedforget_server.erasures import pace
+from fedforget_server.erasures.estimates import Estimate, Estimator
 from fedforget_server.erasures.planning import Plan
-from fedforget_server.erasures.tables.jobs import Job
 from fedforget_server.registry.checkpoints import file_of, get_checkpoint
 from fedforget_server.registry.tables.models import Model
 
-FEDCARE_ROUNDS = 1.0
-# Until one of the model's jobs has been timed: a small CNN's pace on two cores, by weight.
-SECONDS_PER_EXAMPLE_AND_MEGABYTE = 1e-4
-SECONDS_PER_MEGABYTE = 0.02
 FIRST_METHODS: dict[Method, Parameters] = {
     "auto": AutoParameters(),
     "conda": CondaParameters(),
@@ -158,49 +151,37 @@ def preflight(db: Session, plan: Plan, method: Method, parameters: Parameters) -
     audit_missing = _no_data_or_quorum(plan, parameters) + _shielded(plan, parameters)
     if plan.holdout is None:
         audit_missing.append("there is no hold-out")
-    options = []
+    options, estimator = [], Estimator.of(db, plan)
     for name, given in {**FIRST_METHODS, method: parameters}.items():
         if name == "auto" and plan.model.privacy:  # for which it means the pipeline
             given = parameters if method == "pipeline" else PipelineParameters()
         missing = missing_for(plan, given)
-        rounds = None if missing else _rounds_of_compute(plan, given)
-        audit = 0 if audit_missing else AUDIT_ROUNDS
-        is_timed = rounds is not None and not isinstance(given, PipelineParameters)
+        cost = None if missing else _estimate(estimator, given, is_audited=not audit_missing)
+        is_timed = not isinstance(given, PipelineParameters)
         options.append(
             MethodOption(
                 method=name,
                 available=not missing,
                 missing=missing,
-                rounds_of_compute=rounds,
-                seconds=_seconds(db, plan, (rounds or 0) + audit) if is_timed else None,
+                rounds_of_compute=cost.rounds if cost else None,
+                seconds=cost.seconds if cost and is_timed else None,
             )
         )
-    return Preflight(methods=options, audit_missing=audit_missing)
+    is_measured = pace.known(plan.model) is not None
+    return Preflight(methods=options, audit_missing=audit_missing, is_measured=is_measured)
 
 
-def _rounds_of_compute(plan: Plan, parameters: Parameters) -> float:
+def _estimate(estimator: Estimator, parameters: Parameters, *, is_audited: bool) -> Estimate:
+    plan = estimator.plan
+    can_train = not (_no_quorum(plan, parameters) or why_sites_may_not_train(plan.model))
     match parameters:
         case RetrainParameters() | PipelineParameters():
-            return parameters.rounds or len(plan.rounds)
-        case AutoParameters() if not _no_quorum(plan, parameters):
-            return AUTO_USUAL_SHARE * (parameters.rounds or len(plan.rounds) or ASSUMED_ROUNDS)
+            return estimator.retraining(parameters.rounds)
+        case AutoParameters() if can_train:
+            return estimator.auto(parameters.rounds)
         case FedcareParameters():
-            return FEDCARE_ROUNDS
-        case _:
-            return 0
-
-
-def _seconds(db: Session, plan: Plan, rounds: float) -> float:
-    megabytes = plan.original.size / 2**20
-    timed = select(Job.seconds_per_example).filter_by(model_name=plan.model.name)
-    pace = db.scalars(
-        timed.where(Job.seconds_per_example.is_not(None)).order_by(Job.position.desc())
-    ).first()
-    taking_part = plan.rounds[-1].clients if plan.rounds else plan.retained
-    examples = sum(
-        plan.hosted[name].records if name in plan.hosted else plan.clients[name].examples
-        for name in taking_part
-    )
-    passes = rounds * examples * plan.model.spec.training.local_epochs
-    training = passes * (pace or SECONDS_PER_EXAMPLE_AND_MEGABYTE * megabytes)
-    return round(1 + training + SECONDS_PER_MEGABYTE * megabytes, 1)
+            return estimator.fedcare(is_audited=is_audited)
+        case CondaParameters():
+            recovers = parameters.recover and not parameters.recovery_rounds and can_train
+            return estimator.conda(recovers=recovers, is_audited=is_audited)
+    return estimator.edit(0, 0, is_audited=is_audited)

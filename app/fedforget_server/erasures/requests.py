@@ -27,6 +27,7 @@ from fedforget_server.erasures import (
     batches,
     legal,
     lifecycle,
+    pace,
     people,
     planning,
     preflight,
@@ -84,6 +85,7 @@ def preview(backend: Backend, body: UnlearnRequestIn, caller: Caller) -> Preflig
     assert body.parameters is not None
     with Indexes(backend) as indexes:
         _, named = _named(backend, indexes, body, caller)
+    pace.ask_for(backend, body.model)
     with backend.read() as db:
         plan = _plan_anew(db, body, named)
         found = preflight.preflight(db, plan, *_as_served(plan.model, body.method, body.parameters))

@@ -116,6 +116,8 @@ def forget(
     else:
         preflight = handle.preflight(**request)
         show_all(preflight.methods, False, "method available seconds missing")
+        if not preflight.is_measured:
+            show({"times": "guesses, until a worker is free to time the model"}, False)
         if preflight.matches is not None:
             show_all(preflight.matches, False, "client records")
         show({"audit lacks": preflight.audit_missing}, False)

@@ -1,4 +1,4 @@
-"""How much compute `auto` plans for. The worker keeps to this, and the preflight quotes it.
+"""How much compute methods plan for. A worker keeps to this, and the preflight quotes it.
 
 The figures were chosen on the tuning seeds of the well-trained benchmarks (docs/benchmarks.md).
 """
@@ -8,6 +8,7 @@ FROM_SCRATCH, FINE_TUNING = 0.11, 0.24  # shares of a retraining of up to the us
 GROWTH = 0.15  # a longer training gains ever less, so the plan grows by this power of its length
 LOCAL_STEPS_COST = 2  # sites that step by themselves drift apart, and need more records
 RESUMING = 0.6  # the power of the share of training that is left after a clean checkpoint
+RECOVERY_EPOCHS = 3.0  # after ConDa's dampening
 
 
 def planned_share(

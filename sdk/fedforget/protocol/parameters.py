@@ -9,11 +9,7 @@ from fedforget.protocol.fields import Strict, setting
 Method = Literal["auto", "conda", "fedcare", "retrain", "pipeline", "external"]
 
 TOLERANCE = 0.02
-
-# Costs that the preflight quotes.
-AUTO_USUAL_SHARE = 0.08
 ASSUMED_ROUNDS = 50  # the length of a training that was not recorded
-AUDIT_ROUNDS = 6
 
 
 def sites_needed(quorum: float, remaining_clients: int) -> int:

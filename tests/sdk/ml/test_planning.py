@@ -53,8 +53,7 @@ def test_no_random_start_is_taken_for_a_pre_trained_one(architecture, init):
 
 
 def test_a_trained_start_gets_adam_and_a_random_one_muon(federation):
-    trained = auto(job_for(federation, OSLO), AutoParameters()).weights
-    for start, optimizer in [(trained, "adam"), (federation.start, "muon")]:
+    for start, optimizer in [(federation.original, "adam"), (federation.start, "muon")]:
         job = job_for(federation, OSLO, start=Start(start), declared_start=start)
         assert planning.plan_for(job, 12).lockstep.optimizer == optimizer
 
@@ -62,7 +61,9 @@ def test_a_trained_start_gets_adam_and_a_random_one_muon(federation):
 def test_a_late_client_costs_less_than_one_that_was_always_there(federation):
     job = job_for(federation, OSLO)
     late = replace(job, start=Start(federation.original, rounds_done=3200))
-    assert planning.plan_for(late, 4000).cost < planning.plan_for(job, 4000).cost / 2
+    resumed, whole = (planning.plan_for(each, 4000) for each in (late, job))
+    assert resumed.cost < 0.8 * whole.cost
+    assert resumed.rate < whole.rate / 2
 
 
 def test_remote_sites_get_fewer_exchanges_than_retraining_has_rounds(federation):

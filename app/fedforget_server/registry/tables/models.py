@@ -37,6 +37,7 @@ class Model(Table):
     created_at: Mapped[datetime] = mapped_column(default=now)
     # The way back from each of the latest promotions: see `base_check`.
     ways_back: Mapped[list[dict[str, Any]]] = mapped_column(default=list, deferred=True)
+    pace: Mapped[dict[str, Any] | None]  # see `erasures.pace`
     watched_checkpoint_id: Mapped[str | None]  # the last head that was searched for relearning
     # With a schedule, requests run at whole numbers of intervals after it was set.
     schedule_seconds: Mapped[int | None]

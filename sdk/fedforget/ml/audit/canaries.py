@@ -1,54 +1,53 @@
 """Whether a model knows a leaving client's canaries better than decoys."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from functools import cache
-
-from torch import Tensor
+from dataclasses import dataclass, replace
 
 from fedforget.ml.audit import rules
 from fedforget.ml.federation.context import JobContext
-from fedforget.ml.measures import statistics
+from fedforget.ml.measures.statistics import auc
 from fedforget.ml.models import canaries
 from fedforget.ml.models.records import Records
 from fedforget.ml.models.weights import Weights, flatten
-from fedforget.protocol.findings import Check, Estimate
+from fedforget.protocol.findings import Check
 
 # Of the way that training took the original. An edit that is aimed at canaries moves far less.
 LEAST_DISTANCE = 0.2
 
 
-def checks(job: JobContext, models: Mapping[str, Weights], *, is_upload: bool) -> Iterator[Check]:
-    """For each leaving client whose canaries the original knows. Most have planted none.
+@dataclass(frozen=True)
+class Found:
+    """The canaries of leaving clients that the original knows. Most clients have planted none."""
 
-    They speak for a client's real records only where the result was trained anew.
-    """
-    network, federation, key = job.network, job.federation, job.canary_key
-    erased = federation.exclude.classes
-    if not (
-        key and federation.forget.clients and (decoys := canaries.decoys(network, key, erased))
-    ):
-        return
+    by_client: Mapping[str, Records]
+    decoys: Records
 
-    @cache
-    def unseen(model: str) -> Tensor:
-        return network.score(models[model], decoys).margins
-
-    def known(model: str, own: Records) -> Estimate:
-        return statistics.auc(network.score(models[model], own).margins, unseen(model))
-
-    for client in sorted(federation.forget.clients):
-        own = canaries.planted(network, key, client, erased)
-        if not own or known("original", own).low <= rules.CANARY_RULE.found_above:
-            continue
-        scores = {name: known(name, own) for name in models if name != "reference"}
-        check = rules.canary_check(client, scores)
+    def checks(
+        self, job: JobContext, models: Mapping[str, Weights], *, is_upload: bool
+    ) -> Iterator[Check]:
+        """They speak for a client's real records only where the result was trained anew."""
+        judged = {name: weights for name, weights in models.items() if name != "reference"}
+        score = job.network.score
+        unseen = {name: score(weights, self.decoys).margins for name, weights in judged.items()}
         may_clear = is_upload and _is_far_from_the_original(job, models["result"])
-        yield (
-            replace(check, outcome="reported")
-            if check.outcome == "cleared" and not may_clear
-            else check
-        )
+        for client, own in self.by_client.items():
+            scores = {n: auc(score(w, own).margins, unseen[n]) for n, w in judged.items()}
+            check = rules.canary_check(client, scores)
+            is_no_proof = check.outcome == "cleared" and not may_clear
+            yield replace(check, outcome="reported") if is_no_proof else check
+
+
+def find(job: JobContext) -> Found | None:
+    network, leavers, key = job.network, job.federation.forget.clients, job.canary_key
+    erased = job.federation.exclude.classes
+    if not (key and leavers and (decoys := canaries.decoys(network, key, erased))):
+        return None
+    unseen, known = network.score(job.original, decoys).margins, {}
+    for client in sorted(leavers):
+        if own := canaries.planted(network, key, client, erased):
+            score = auc(network.score(job.original, own).margins, unseen)
+            known |= {client: own} if score.low > rules.CANARY_RULE.found_above else {}
+    return Found(known, decoys) if known else None
 
 
 def _is_far_from_the_original(job: JobContext, result: Weights) -> bool:

@@ -92,9 +92,9 @@ class Evidence:
             if "accuracy" in reply.summary.scores:
                 self.forgotten_accuracy[client] = reply.summary.scores["accuracy"]
 
-    def test_canaries(self, *, is_upload: bool) -> None:
+    def test_canaries(self, found: canaries.Found, *, is_upload: bool) -> None:
         """They need no site, so they can stand in for records that are out of reach."""
-        for check in canaries.checks(self.job, self.models, is_upload=is_upload):
+        for check in found.checks(self.job, self.models, is_upload=is_upload):
             self.checks.append(check)
             if check.outcome == "cleared":
                 self.subjects[Subject("client", check.subject)] = None

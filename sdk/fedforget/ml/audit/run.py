@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from fedforget.ml.audit import assumptions, rules, verdict
+from fedforget.ml.audit import assumptions, canaries, rules, verdict
 from fedforget.ml.audit.evidence import Evidence
 from fedforget.ml.audit.quality import Yardstick
 from fedforget.ml.audit.reference import train_reference
@@ -57,9 +57,21 @@ def audit(
     exact = exposure(provenance, federation.forget) == "never"
     holdout = _enough_of_the_holdout(job)
     with federation.aside():
-        evidence = Evidence(job, _models(job, result, holdout, probes, exact, early), holdout)
-        _test(evidence, probes, ledger, exact=exact, only_spared=only_spared)
-        accuracy, models = evidence.accuracy(), evidence.models
+        planted, models = canaries.find(job), {"original": job.original, "result": result}
+        if holdout is not None and (probes or planted or _has_something_to_test(job)):
+            models |= _reference_and_relapse(job, result, exact, early)
+        job.report("auditing: scoring", 0)
+        evidence = Evidence(job, models, holdout)
+        evidence.test_records(only_spared=only_spared)
+        if planted:
+            evidence.test_canaries(planted, is_upload="upload" in ledger.sources)
+        for label in sorted(federation.forget.classes):
+            evidence.test_class(label)
+        for name, probe in probes.items():
+            evidence.test_probe(name, probe)
+        if exact:
+            evidence.checks = list(map(rules.without_need_of_relapse, evidence.checks))
+        accuracy = evidence.accuracy()
         yardstick = Yardstick(federation, job.original, holdout, tolerance)
         kept = yardstick.judge(result, evidence.scored, control if exact else None)
         assumed, of_the_start = _assumptions(job, ledger, holdout, probes, exact)
@@ -90,42 +102,6 @@ def audit(
     return Findings(
         outcome, exact, reasons, kept, checks, accuracy, not_run + NEVER_RUN, assumed, measure
     )
-
-
-def _models(
-    job: JobContext,
-    result: Weights,
-    holdout: Records | None,
-    probes: Mapping[str, Records],
-    exact: bool,
-    early: Weights | None,
-) -> dict[str, Weights]:
-    models = {"original": job.original, "result": result}
-    if holdout is not None and (probes or _has_something_to_test(job)):
-        if exact and early:
-            models["reference"] = early
-        else:
-            models |= _reference_and_relapse(job, result, exact)
-    job.report("auditing: scoring", 0)
-    return models
-
-
-def _test(
-    evidence: Evidence,
-    probes: Mapping[str, Records],
-    ledger: Ledger,
-    *,
-    exact: bool,
-    only_spared: bool,
-) -> None:
-    evidence.test_records(only_spared=only_spared)
-    evidence.test_canaries(is_upload="upload" in ledger.sources)
-    for label in sorted(evidence.federation.forget.classes):
-        evidence.test_class(label)
-    for name, probe in probes.items():
-        evidence.test_probe(name, probe)
-    if exact:
-        evidence.checks = list(map(rules.without_need_of_relapse, evidence.checks))
 
 
 def _assumptions(
@@ -165,8 +141,12 @@ def _has_something_to_test(job: JobContext) -> bool:
     return bool(federation.forget.classes) or max(counts, default=0) >= FEWEST_SCORED
 
 
-def _reference_and_relapse(job: JobContext, result: Weights, exact: bool) -> dict[str, Weights]:
+def _reference_and_relapse(
+    job: JobContext, result: Weights, exact: bool, early: Weights | None
+) -> dict[str, Weights]:
     """A model that never saw the data, and the result after a little ordinary training."""
+    if exact and early:
+        return {"reference": early}
     federation, reference = job.federation, train_reference(job, fresh=False)
     if reference is None or exact or federation.privacy:
         return {"reference": reference} if reference else {}

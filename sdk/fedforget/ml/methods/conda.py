@@ -20,7 +20,7 @@ SHARES = tuple(0.2 * 0.9**step for step in reversed(range(73)))
 FEWEST_TUNING_RECORDS = 30  # few, since there are no sites to ask instead
 BLIND_SHARE, BLIND_NORM_SHARE = 0.03, 0.08
 RATIOS_SAMPLED = 2**20
-SHARE_BEFORE_RECOVERY = 0.1
+SHARE_BEFORE_RECOVERY = 0.2
 STOPGAP = (
     "This is a stopgap: weights were dampened only as far as quality allows, with no training of "
     "the whole network after it. Follow it with a retraining."

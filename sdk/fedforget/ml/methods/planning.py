@@ -74,7 +74,8 @@ def plan_for(job: JobContext, rounds: int) -> Plan:
         takes_local_steps=_takes_local_steps(federation),
         left=left,
     )
-    stepping = adam_for(job.network) if fine_tunes else Stepping("muon", MUON_RATE * left)
+    optimizer, rate = adam_for(job.network) if fine_tunes else Stepping("muon", MUON_RATE)
+    stepping = Stepping(optimizer, rate * left)
     plan = sized(job, "auto", stepping, share * full, int(EXCHANGES_A_ROUND * left * rounds))
     return replace(plan, full_records=full)
 

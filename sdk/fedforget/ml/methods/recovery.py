@@ -12,8 +12,8 @@ from fedforget.ml.methods import planning
 from fedforget.ml.models.devices import derive_seed
 from fedforget.ml.models.projection import without_conflict
 from fedforget.ml.models.weights import Weights, flatten, with_vector
+from fedforget.protocol.budgets import RECOVERY_EPOCHS
 
-WHOLE_EPOCHS = 3.0
 RELATIVE_RATE = 0.1  # of a typical matrix's norm, for a step of Muon
 WHOLE_EXCHANGES = 16
 
@@ -37,7 +37,7 @@ def recover_the_whole(job: JobContext, dampened: Weights) -> tuple[Weights, dict
     if network.spec.training.optimizer == "sgd" and matrices:
         size = median(float(matrix.norm()) / math.sqrt(len(matrix)) for matrix in matrices)
         stepping = planning.Stepping("muon", RELATIVE_RATE * size)
-    records = WHOLE_EPOCHS * sum(job.federation.retained_sizes.values())
+    records = RECOVERY_EPOCHS * sum(job.federation.retained_sizes.values())
     plan = planning.sized(job, "recovery", stepping, records, WHOLE_EXCHANGES)
     step = {"step": "recovery", "of": "the whole network", "exchanges": plan.exchanges}
     return plan.train(dampened, partial(job.report, "recovering")), step

@@ -17,8 +17,8 @@ from fedforget.ml.models.weights import Weights, tensors_of
 RESETS = ("reset_parameters", "_reset_parameters", "reset_running_stats")
 CHANCE_CORRELATION = 6  # standard errors
 GLIMPSE = 4096  # values, which are enough to rule out nearly any large tensor
-TRAINED_STRETCH = 1.25  # ResNet-18 from ImageNet has about 2, and any random start 1 or less
-SIDE_SAMPLED = 256
+TRAINED_STRETCH = 1.12  # ImageNet's ResNet-18 has 1.4, MiniLM 1.6, and a random start 1 or less
+SHORTEST_SIDE, SIDE_SAMPLED = 8, 256
 
 
 def is_plainly_data_free(tensor: Tensor) -> bool:
@@ -55,12 +55,12 @@ def looks_trained(tensors: Iterable[Tensor]) -> bool:
     stretches = []
     for tensor in (each for each in tensors if each.ndim > 1):
         corner = tensor.flatten(1)[:SIDE_SAMPLED, :SIDE_SAMPLED].cpu()
-        if min(corner.shape) > 1 and corner.any():
+        if min(corner.shape) >= SHORTEST_SIDE and corner.any():
             order = torch.randperm(corner.numel(), generator=seeded(0))
             pair = torch.stack([corner, corner.flatten()[order].view(corner.shape)])
             own, shuffled = torch.linalg.matrix_norm(pair, 2)
             stretches.append(float(own / shuffled))
-    return 2 * sum(stretch > TRAINED_STRETCH for stretch in stretches) > len(stretches)
+    return sum(stretches) > TRAINED_STRETCH * len(stretches)
 
 
 def _may_be_loaded(tensor: Tensor, twin: Tensor) -> bool:

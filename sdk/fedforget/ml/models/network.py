@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fedforget.errors import FedforgetError
 from fedforget.ml import architectures
-from fedforget.ml.models import initialisation, samples
+from fedforget.ml.models import initialisation, layout, samples
 from fedforget.ml.models.devices import best_device, global_seed, has_fast_bfloat16
 from fedforget.ml.models.head import Head
 from fedforget.ml.models.records import Records, each_input
@@ -86,9 +86,11 @@ class Network:
         for part in self.module.modules():
             if isinstance(part, nn.Embedding | nn.EmbeddingBag):
                 part.sparse = False  # the same gradient, in the form that every method takes
-        if self.is_accelerated and ":" not in spec.architecture:
-            # Faster, but it breaks the `.view` calls that are common in operators' own code.
-            self.module.to(memory_format=torch.channels_last)
+        if self.is_accelerated:
+            with global_seed(0, self.device):
+                layout.prefer_channels_last(
+                    self.module, self._run_sample_as_it_is, is_own=":" in spec.architecture
+                )
         self.head = Head(spec, self.module, self._run_sample, self.task.outputs)
 
     def _build(self) -> nn.Module:
@@ -291,11 +293,14 @@ class Network:
                 f"model was registered (by up to {error:.3g}). Install the same model code."
             )
 
+    def _run_sample_as_it_is(self) -> Tensor:
+        return self._run(samples.sample_inputs(self._inputs))
+
     @torch.no_grad()
     def _run_sample(self) -> Tensor:
         was_training = self.module.training
         self.module.eval()
-        outputs = self._run(samples.sample_inputs(self._inputs))
+        outputs = self._run_sample_as_it_is()
         self.module.train(was_training)
         return outputs
 

@@ -186,6 +186,7 @@ class MethodOption(Out):
 class Preflight(Out):
     methods: list[MethodOption]
     audit_missing: list[str] = Field(description="What keeps the verdict from being conclusive.")
+    is_measured: bool = Field(description="False: no worker has timed the model yet.")
     matches: list[Match] | None = Field(
         None, description="For people: at each site that was asked."
     )

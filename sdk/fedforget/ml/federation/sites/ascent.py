@@ -1,5 +1,7 @@
 """FedCARE's conflict-aware ascent (Eq. 13-14), with a step size and a stopping rule of our own."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor, nn
 
@@ -14,16 +16,24 @@ from fedforget.protocol.orders import Ascend
 
 BATCH = 64
 GENERATED, RETAINED = 512, 1024
-MARGIN_OFFSET = 4.0  # well past the boundary, or recovery brings the records back
-CHOSEN_OFFSET = 10.0  # less comes back within a few ordinary rounds
-MARGIN_PER_STEP = 0.25  # log-odds: a step is measured by its effect, so it suits any model
-LONGEST_STEP = 0.002  # of the weights' norm, for where the gradient has all but vanished
 MOST_STEPS = 200
 DONE_BELOW = 0.01  # the forget loss
 LEAST_AGREEMENT = 0.7  # with the original, on the reference set
 SMOOTHING = 0.5
 SPARED_SHARE = 0.3
 KNOWN_ABOVE, UNEXPLAINED_BELOW = 0.0, -2.0  # log-odds of a record's label
+
+
+@dataclass(frozen=True)
+class Stride:
+    offset: float  # how far past the boundary the records' margins are pushed
+    per_step: float  # in log-odds: a step is measured by its effect, so it suits any model
+    longest: float  # of the weights' norm, for where the gradient has all but vanished
+
+
+# Ordinary records are like those that stay, so going further would wreck the model. Chosen ones are
+# not, and pushed any less they come back within a few ordinary rounds.
+ON_ALL, ON_CHOSEN = Stride(4.0, 0.25, 0.002), Stride(20.0, 1.0, 0.02)
 
 
 def is_spared(count: int) -> Tensor:
@@ -54,10 +64,9 @@ def ascend(
     # The original's outputs are the targets: pseudo-samples are only as right as it is.
     targets = network.logits(inputs["model"], reference).softmax(1).to(network.device)
     trained = [p for p in network.load(inputs["model"]).parameters() if p.requires_grad]
-    longest = LONGEST_STEP * float(nn.utils.get_total_norm([p.detach() for p in trained]))
+    stride = ON_CHOSEN if "outsider" in inputs else ON_ALL
+    longest = stride.longest * float(nn.utils.get_total_norm([p.detach() for p in trained]))
     left, agreement, steps, size = 1.0, 1.0, 0, min(BATCH, network.most_at_once)
-
-    offset = CHOSEN_OFFSET if "outsider" in inputs else MARGIN_OFFSET
 
     def is_done() -> bool:
         if order.steps is not None:
@@ -67,10 +76,10 @@ def ascend(
     while not is_done():
         batch = forgotten.sample(size, random)
         margin = margins(network.forward(network.batch_of(batch)[0]), batch.labels)
-        remaining = nn.functional.softplus(margin + offset).mean()
+        remaining = nn.functional.softplus(margin + stride.offset).mean()
         # softplus(-margin) is the cross-entropy, whose gradient vanishes on memorised records.
         gain = -remaining if order.loss == "margin" else nn.functional.softplus(-margin).mean()
-        pull = margin + offset if order.loss == "margin" else -margin
+        pull = margin + stride.offset if order.loss == "margin" else -margin
         direction = forgetting = _gradient(gain, trained)
         if reference:
             rows = torch.randint(len(reference), (size,), generator=random)
@@ -78,13 +87,19 @@ def ascend(
             agreeing = float((logits.argmax(1) == wanted.argmax(1)).float().mean())
             agreement += SMOOTHING * (agreeing - agreement)
             if order.project:
-                harm = _gradient(nn.functional.cross_entropy(logits, wanted), trained)
+                drift = nn.functional.kl_div(logits.log_softmax(1), wanted, reduction="batchmean")
+                harm = _gradient(drift, trained)
                 direction = without_conflict(forgetting, harm)
         length = float(direction.norm())
         if not length > 0:
             break
-        for_margin = MARGIN_PER_STEP * float(pull.detach().sigmoid().mean()) / length / length
+        for_margin = stride.per_step * float(pull.detach().sigmoid().mean()) / length / length
         _move(trained, direction * (order.step_size or min(for_margin, longest / length)))
+        if reference and order.project and stride is ON_CHOSEN:
+            # A projection stops harm only to first order. Polyak's step takes back what is left.
+            steepness = harm.norm().clamp(min=1e-12)
+            back = (drift.detach() / steepness).clamp(max=longest)
+            _move(trained, -back / steepness * harm)
         left += SMOOTHING * (float(remaining.detach()) - left)
         steps += 1
     return network.snapshot(), steps
