@@ -2,7 +2,7 @@
 #   docker build -f docker/Dockerfile --target api .
 #   docker build -f docker/Dockerfile --target worker .
 #   docker build -f docker/Dockerfile --target worker --build-arg TORCH=cu130 .
-FROM python:3.12-slim AS build
+FROM python:3.15-slim AS build
 # PyTorch's CUDA wheels carry their own libraries, so one base image serves both.
 ARG TORCH=cpu
 RUN python -m venv /opt/fedforget
@@ -14,7 +14,7 @@ RUN pip install --no-cache-dir "torch>=2.10" "torchvision>=0.25" \
 COPY . /source
 RUN pip install --no-cache-dir /source
 
-FROM python:3.12-slim AS base
+FROM python:3.15-slim AS base
 RUN useradd --uid 10001 --create-home fedforget && install -d -o fedforget /data
 COPY --from=build /opt/fedforget /opt/fedforget
 ENV PATH=/opt/fedforget/bin:$PATH FEDFORGET_HOME=/data

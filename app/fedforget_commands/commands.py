@@ -6,6 +6,9 @@ from typing import Annotated, Literal
 import typer
 
 from fedforget.cli.output import AsJson
+lazy from fedforget_commands import backups, serving
+lazy from fedforget_commands.demo import story
+lazy from fedforget_server.erasures.lifecycle import QUEUES
 
 commands = typer.Typer()
 
@@ -19,7 +22,6 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
 ) -> None:
     """Run the coordinator. With no settings, also its database, store and worker."""
-    from fedforget_commands import serving
 
     with serving.opened(home) as backend:
         serving.serve(backend, host, port)
@@ -33,8 +35,6 @@ def worker(
     ] = None,
 ) -> None:
     """Run jobs from the broker, one at a time, on a GPU if there is one."""
-    from fedforget_commands import serving
-    from fedforget_server.erasures.lifecycle import QUEUES
 
     with serving.opened() as backend:
         serving.work(backend, [name for name in QUEUES if name.endswith(queue or "")])
@@ -43,7 +43,6 @@ def worker(
 @commands.command()
 def backup(folder: Path, home: Home = None) -> None:
     """Copy the database and the store into a new folder. The service may keep running."""
-    from fedforget_commands import backups, serving
 
     with serving.opened(home) as backend:
         backups.back_up(backend, folder)
@@ -52,7 +51,6 @@ def backup(folder: Path, home: Home = None) -> None:
 @commands.command()
 def restore(folder: Path, home: Home = None) -> None:
     """Fill a new database and store from a backup."""
-    from fedforget_commands import backups, serving
 
     with serving.opened(home) as backend:
         backups.restore(folder, backend)
@@ -71,6 +69,5 @@ def demo(
     as_json: AsJson = False,
 ) -> None:
     """Train a federation, forget parts of it, and compare with retraining."""
-    from fedforget_commands.demo import story
 
     story.run(dataset, data_dir.expanduser(), out, as_json)

@@ -39,7 +39,7 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module(_LOADED_ON_USE[name]), name)
 
 
-def connect(url: str | None = None, token: str | None = None) -> "Service":
+def connect(url: str | None = None, token: str | None = None) -> Service:
     """A handle on the service. The defaults are FEDFORGET_URL and FEDFORGET_TOKEN."""
     from fedforget.client.service import Service
     from fedforget.client.transport import Transport

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+lazy import openpyxl
+
 from fedforget.errors import FedforgetError
 from fedforget.protocol.spec import listed
 from fedforget.text_files import read_text
@@ -82,7 +84,6 @@ def _text_cell(text: str, place: str, *, keeps_digits: bool = False) -> Cell:
 
 
 def _workbook(path: Path) -> dict[int, Row]:
-    import openpyxl
 
     try:
         values, formulas = (openpyxl.load_workbook(path, data_only=only) for only in (True, False))

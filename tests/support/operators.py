@@ -121,7 +121,9 @@ class Operator:
         torch.manual_seed(1)
         self.task, self.job = task, JOBS[task]
         self.sites = {name: self.job.records(320, False) for name in NAMES}
-        self.sites["oslo"] = tuple(map(_joined, self.sites["oslo"], self.job.records(160, True)))
+        self.sites["oslo"] = tuple(
+            map(_joined, self.sites["oslo"], self.job.records(160, True), strict=True)
+        )
         self.holdout, self.probe = self.job.records(1500, False), self.job.records(100, True)
         self.start = getattr(networks, self.job.factory)()
         self.rounds, self.original = self.train(self.sites, rounds)

@@ -65,7 +65,7 @@ class ComputeProcess:
     def failure(self) -> Failure | None:
         try:
             failure: Failure | None = self._pipe.recv()
-        except (EOFError, ConnectionError):
+        except EOFError, ConnectionError:
             return Failure("The process that computed it died, perhaps for lack of memory.", True)
         self.is_busy = bool(failure and failure.spoiled_the_device)
         return failure
@@ -132,7 +132,7 @@ def _serve(settings: Settings, pipe: Connection) -> None:
                 gc.collect()
                 torch.cuda.empty_cache()  # the next job may run in another process
             pipe.send(failure)
-    except (EOFError, ConnectionError):
+    except EOFError, ConnectionError:
         logging.getLogger(__name__).info("The worker has gone")
 
 

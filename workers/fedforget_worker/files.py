@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 from safetensors.torch import load_file
@@ -23,8 +22,6 @@ from fedforget_server.core.storage import tensor_files
 from fedforget_server.core.storage.blobs import Blob, Workspace
 from fedforget_server.core.storage.hashed import Hashed
 from fedforget_server.erasures.assignments import Model, Plan, RecordsFile, add_file
-
-Hosted = TypeVar("Hosted", bound=LocalSite)
 
 
 def _as_array(tensor: Tensor) -> tensor_files.Array:
@@ -62,7 +59,9 @@ class Files:
             people = [subject_mark(self.model.id_key, subject) for subject in subjects]
             return self._records_in(path, place), people
 
-    def hosted_site(self, blob: Blob, network: Network, kind: type[Hosted]) -> Hosted:
+    def hosted_site[Hosted: LocalSite](
+        self, blob: Blob, network: Network, kind: type[Hosted]
+    ) -> Hosted:
         with self.space.open(blob, check_hash=True) as path:
             file, records = RecordsFile(path, network.spec), self._records_in(path, network.near)
             return kind(

@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 from starlette.datastructures import UploadFile
 
@@ -14,14 +13,14 @@ from fedforget.protocol.api.requests import MOST_IDS
 from fedforget_server.core.backend import Backend
 from fedforget_server.core.problems import InvalidError
 
-Value = TypeVar("Value")
-
 
 def lines_of(text: str) -> list[str]:
     return [line for line in map(str.strip, text.splitlines()) if line]
 
 
-def read_upload(backend: Backend, upload: UploadFile, read: Callable[[Path], Value]) -> Value:
+def read_upload[Value](
+    backend: Backend, upload: UploadFile, read: Callable[[Path], Value]
+) -> Value:
     name, content = upload.filename or "", upload.file.read()
     suffix = re.search(r"\.[A-Za-z0-9]{1,8}\Z", name)  # all of its name that reaches the disk
     with backend.blobs.workspace("") as space:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from functools import cached_property
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 from celery import Celery
 from fastapi import Depends, Request
@@ -22,8 +22,6 @@ from fedforget_server.core.storage.stores import FolderStore, S3Store, Store
 
 DATABASE_FILE = "fedforget.db"
 TRANSFERS_AT_ONCE = 192  # each upload holds a thread for as long as it lasts
-
-Value = TypeVar("Value")
 
 
 class Backend:
@@ -56,7 +54,7 @@ class Backend:
         self.reserve.release_if_full()
         return self.database.write(model_name)
 
-    async def look_up(self, read: Callable[[], Value]) -> Value:
+    async def look_up[Value](self, read: Callable[[], Value]) -> Value:
         """For the brief reads that every call and every poll makes."""
         return await asyncio.get_running_loop().run_in_executor(self._lookups, read)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from fastapi import Depends, Query
 from sqlalchemy import Select
@@ -10,15 +10,13 @@ from sqlalchemy.orm import InstrumentedAttribute, Session
 
 from fedforget.protocol.api.common import Page
 
-Item = TypeVar("Item")
-
 
 @dataclass(frozen=True)
 class Paging:
     limit: Annotated[int, Query(ge=1, le=1000)] = 100
     cursor: Annotated[str | None, Query(pattern="^[0-9]{1,9}$")] = None
 
-    def page(
+    def page[Item](
         self,
         db: Session,
         query: Select[Any],

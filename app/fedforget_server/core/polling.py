@@ -3,19 +3,17 @@
 import asyncio
 import contextlib
 from collections.abc import Callable
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 from fastapi import Query
 
 from fedforget_server.core.backend import Backend
 from fedforget_server.core.signals import LOOK_ANYWAY_AFTER
 
-Value = TypeVar("Value")
-
 Wait = Annotated[float, Query(ge=0, le=60, description="Seconds to wait for it.")]
 
 
-async def poll(
+async def poll[Value](
     backend: Backend,
     topic: str,
     look: Callable[[], Value],

@@ -26,7 +26,7 @@ ROUNDING = {"float16": 2**-8, "bfloat16": 2**-5}  # relative: what averaging equ
 FLOAT32_ROUNDING = 1e-5
 
 # Up to the end of each model's frozen tensors, by their object's key.
-_hashed_so_far: dict[str, "hashlib._Hash"] = {}
+_hashed_so_far: dict[str, hashlib._Hash] = {}
 
 
 def file_of(model: Model) -> Blob:
@@ -119,7 +119,7 @@ def joined(model: Model, exchanged: Blob, sha256: str) -> Joined:
     return Joined(header, first + last, sha256)
 
 
-def _hashed(digest: "hashlib._Hash", store: Store, file: Joined) -> "hashlib._Hash":
+def _hashed(digest: hashlib._Hash, store: Store, file: Joined) -> hashlib._Hash:
     for chunk in file.read(store, 0, file.size):
         digest.update(chunk)
     return digest

@@ -34,9 +34,7 @@ class Slot:
     base_id: str
 
     @classmethod
-    def of(
-        cls, db: Session, model: Model, number: int, run: str | None, base: str | None
-    ) -> "Slot":
+    def of(cls, db: Session, model: Model, number: int, run: str | None, base: str | None) -> Slot:
         run = run or history.latest_run(db, model.name)
         return cls(model, run, number, base or checkpoints.get_head(db, model).id)
 

@@ -73,7 +73,7 @@ def _retry_after(answer: httpx.Response | None) -> float:
     asked = "" if answer is None else answer.headers.get("retry-after", "")
     try:
         return min(Retry().parse_retry_after(asked), LONGEST_RETRY_AFTER)
-    except (InvalidHeader, ValueError, OverflowError):
+    except InvalidHeader, ValueError, OverflowError:
         return 0
 
 

@@ -8,7 +8,7 @@ import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from fedforget.errors import FedforgetError
 from fedforget.ml.models.weights import Weights
 from fedforget.protocol.spec import listed
 
-WeightsLike: TypeAlias = nn.Module | Mapping[str, Any] | Sequence[Any] | str | os.PathLike[str]
+type WeightsLike = nn.Module | Mapping[str, Any] | Sequence[Any] | str | os.PathLike[str]
 
 WRAPPERS = ("state_dict", "model", "model_state_dict")
 TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".tar")

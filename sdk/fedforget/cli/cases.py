@@ -4,9 +4,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+lazy from pydantic_core import to_jsonable_python
+
 from fedforget import connect
 from fedforget.cli.output import show_all
 from fedforget.errors import FedforgetError, JobError
+lazy from fedforget.case_files import read_cases
 
 NAMES = ("reference", "received_on", "client", "subjects", "ids", "clients", "classes")
 
@@ -14,9 +17,6 @@ NAMES = ("reference", "received_on", "client", "subjects", "ids", "clients", "cl
 def file_cases(
     model: str, path: Path, shared: dict[str, Any], *, dry_run: bool, wait: bool, as_json: bool
 ) -> None:
-    from pydantic_core import to_jsonable_python
-
-    from fedforget.case_files import read_cases
 
     cases = read_cases(path)
     if dry_run:

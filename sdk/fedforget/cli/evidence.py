@@ -10,6 +10,8 @@ import typer
 from fedforget import connect
 from fedforget.cli.output import AsJson, print_json, show_all
 from fedforget.errors import VerificationError
+lazy from fedforget.client.transport import path_of
+lazy from fedforget.evidence.verification import NotComparedError, verify_file
 
 commands = typer.Typer()
 
@@ -23,7 +25,6 @@ def report(request: str, out: Path) -> None:
 @commands.command()
 def bundle(request: str, out: Path) -> None:
     """Save a request's report, purge receipt and own events, with the keys, as one zip."""
-    from fedforget.client.transport import path_of
 
     connect().transport.download(path_of("unlearn-requests", request, "evidence"), out)
 
@@ -86,7 +87,6 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Check evidence, offline. Exits 0 only if every check was made and held. See its verdict."""
-    from fedforget.evidence.verification import NotComparedError, verify_file
 
     try:
         verified = verify_file(

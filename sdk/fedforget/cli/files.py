@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from fedforget.cli.output import AsJson, show
+lazy from fedforget.checkpoints import converting
 
 commands = typer.Typer()
 
@@ -29,7 +30,6 @@ def convert(
 
     With a model's or an adapter's folder as --like, OUT may be a new folder for `from_pretrained`.
     """
-    from fedforget.checkpoints import converting
 
     weights, changes = converting.convert(file, out, like)
     show({"saved": str(out), "tensors": len(weights), **asdict(changes)}, as_json)

@@ -11,6 +11,8 @@ from fedforget import connect
 from fedforget.cli.output import AsJson, named_values, print_json, show, show_all
 from fedforget.errors import FedforgetError
 from fedforget.protocol.intervals import in_words
+lazy from fedforget import importing
+lazy from fedforget.client.tensors import module_with, read_records
 
 commands = typer.Typer()
 
@@ -173,7 +175,6 @@ def register(
     as_json: AsJson = False,
 ) -> None:
     """Register a model from a checkpoint file."""
-    from fedforget.client.tensors import module_with
 
     sizes = re.split(r"[,x ]+", input_shape.strip("()[] "))
     if not all(map(str.isdecimal, sizes)):
@@ -211,10 +212,11 @@ def import_rounds(
     as_json: AsJson = False,
 ) -> None:
     """Record past rounds. If it is interrupted, run it again."""
-    from fedforget.importing import import_rounds
 
     handle = connect().model(model)
-    added = import_rounds(handle, folder, deltas=deltas, equal_weights=equal_weights, run=run)
+    added = importing.import_rounds(
+        handle, folder, deltas=deltas, equal_weights=equal_weights, run=run
+    )
     show({"imported": added, "head": handle.head}, as_json)
 
 
@@ -228,7 +230,6 @@ def upload_data(
     as_json: AsJson = False,
 ) -> None:
     """Upload a hosted site's records, the hold-out, or a probe."""
-    from fedforget.client.tensors import read_records
 
     if sum(map(bool, (client, probe, holdout))) != 1:
         raise FedforgetError("Give one of --client, --probe and --holdout.")

@@ -56,4 +56,4 @@ def show_all(items: Iterable[Any], as_json: bool, columns: str) -> None:
     lines = [[name.upper() for name in names], *([_text(row[n]) for n in names] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
+        print("  ".join(map(str.ljust, line, widths, strict=True)).rstrip())

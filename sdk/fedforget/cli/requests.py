@@ -12,6 +12,7 @@ from fedforget.cli.output import AsJson, named_values, print_json, show, show_al
 from fedforget.errors import FedforgetError
 from fedforget.protocol.api.requests import Purge
 from fedforget.protocol.parameters import Method
+lazy from fedforget.id_files import read_ids
 
 commands = typer.Typer()
 
@@ -41,7 +42,6 @@ def _scope(
     column: str | None,
 ) -> dict[str, Any]:
     def read(path: Path) -> list[str]:
-        from fedforget.id_files import read_ids
 
         return read_ids(path, column)
 

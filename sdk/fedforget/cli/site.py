@@ -7,8 +7,12 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+lazy import torch
 
 from fedforget.errors import FedforgetError
+lazy from fedforget.agent import SiteAgent
+lazy from fedforget.client.tensors import read_records
+lazy from fedforget.ml.models.records import InMemory, Records
 
 commands = typer.Typer()
 
@@ -32,7 +36,6 @@ def site(
     log: Annotated[Path | None, typer.Option(help="A CSV file of what this site sends.")] = None,
 ) -> None:
     """Run a site's agent, with that site's token. Its records never leave this machine."""
-    from fedforget.agent import SiteAgent
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     arguments = _from_code(data) if _names_a_function(data) else _from_file(Path(data))
@@ -52,10 +55,6 @@ def _names_a_function(data: str) -> bool:
 
 
 def _from_file(path: Path) -> dict[str, Any]:
-    import torch
-
-    from fedforget.client.tensors import read_records
-    from fedforget.ml.models.records import InMemory, Records
 
     inputs, labels, ids, subjects = read_records(path)
     rows = torch.arange(len(labels))

@@ -1,7 +1,5 @@
 """One registered model: recording its training, and asking it to forget."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,10 +7,12 @@ from dataclasses import asdict
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
+lazy from safetensors.torch import load
+lazy from torch import Tensor
 
 from fedforget.client.progress import progress_bar
 from fedforget.client.request import Filing, Request
@@ -37,11 +37,11 @@ from fedforget.protocol.api.requests import (
     UnlearnRequestOut,
 )
 from fedforget.protocol.intervals import seconds_in
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from fedforget.checkpoints.reading import WeightsLike
+lazy from fedforget.checkpoints.reading import WeightsLike
+lazy from fedforget.client import tensors
+lazy from fedforget.ml.models.network import Network
+lazy from fedforget.ml.models.personal import personalised
+lazy from fedforget.ml.models.records import Records
 
 UPLOADS_AT_ONCE = 3
 
@@ -76,14 +76,12 @@ class Model:
 
     def state_dict_of(self, path: str, **query: Any) -> dict[str, Tensor]:
         """The exchanged tensors at this URL, with the others, which a handle fetches once."""
-        from safetensors.torch import load
 
         weights = load(self._transport.read(path, **query)) | self._stored_once
         return {s.name: weights[s.tied_to or s.name] for s in self.info.spec.manifest}
 
     @cached_property
     def _stored_once(self) -> dict[str, Tensor]:
-        from safetensors.torch import load
 
         return (
             load(self._transport.read(self._path("frozen"))) if self.info.spec.stored_once else {}
@@ -99,10 +97,6 @@ class Model:
 
         It is what an audit measures. The model's code is imported, and no record is sent.
         """
-        from fedforget.client import tensors
-        from fedforget.ml.models.network import Network
-        from fedforget.ml.models.personal import personalised
-        from fedforget.ml.models.records import Records
 
         spec = self.info.spec
         own_code = [spec.architecture, spec.task, spec.training.augment or ""]
@@ -179,7 +173,6 @@ class Model:
         return recorded
 
     def _encode(self, weights: WeightsLike, *, are_deltas: bool = False) -> bytes:
-        from fedforget.client import tensors
 
         return tensors.encode_weights(weights, self.info.spec.manifest, are_deltas=are_deltas)
 
@@ -216,7 +209,6 @@ class Model:
     def _upload_records(
         self, path: str, inputs: Any, labels: Any, ids: Any, subjects: Any
     ) -> DatasetOut:
-        from fedforget.client import tensors
 
         batch = tensors.inputs_and_labels(self.info.spec, inputs, labels)
         content = tensors.encode_records(*batch, ids, subjects)

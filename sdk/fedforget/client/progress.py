@@ -5,6 +5,10 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 
+lazy from rich.console import Console
+lazy from rich.markup import escape
+lazy from rich.progress import Progress
+
 
 @contextlib.contextmanager
 def progress_bar(label: str, total: float, wanted: bool = True) -> Iterator[Callable[..., None]]:
@@ -13,9 +17,6 @@ def progress_bar(label: str, total: float, wanted: bool = True) -> Iterator[Call
     if not (wanted and in_front and sys.stderr.isatty()):
         yield lambda done, label=None: None
         return
-    from rich.console import Console
-    from rich.markup import escape
-    from rich.progress import Progress
 
     with Progress(console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task(escape(label), total=total)

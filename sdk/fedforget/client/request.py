@@ -4,7 +4,7 @@ import math
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from fedforget.client.progress import progress_bar
 from fedforget.client.transport import Transport, path_of
@@ -13,9 +13,9 @@ from fedforget.protocol.api.pipeline import RunOut
 from fedforget.protocol.api.requests import FINISHED, Promotion, Purge, State, UnlearnRequestOut
 from fedforget.protocol.findings import Verdict
 from fedforget.protocol.spec import listed
-
-if TYPE_CHECKING:
-    from fedforget.client.run import Run
+lazy from fedforget.client.run import Run
+lazy from fedforget.client.service import Service
+lazy from fedforget.evidence import statements
 
 LONG_POLL = 1.0  # short enough to keep a progress bar moving
 
@@ -70,10 +70,8 @@ class Request:
             raise JobError(f"Request {self.id} {cause}")
         return self
 
-    def start_run(self, timeout: float | None = None) -> "Run":
+    def start_run(self, timeout: float | None = None) -> Run:
         """For method "pipeline", once a worker has settled the start. Call it again to resume."""
-        from fedforget.client.run import Run
-        from fedforget.client.service import Service
 
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         while (found := self._transport.call("GET", f"{self._path}/run", wait=LONG_POLL)) is None:
@@ -96,7 +94,6 @@ class Request:
 
     def report(self) -> dict[str, Any]:
         """What the report says. Its signature is not checked here."""
-        from fedforget.evidence import statements
 
         return statements.read(self._transport.call("GET", f"{self._path}/report")).predicate
 

@@ -1,11 +1,11 @@
 """The service as a whole."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import date, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
+
+lazy from torch import nn
 
 from fedforget.client.model import Model
 from fedforget.client.request import Request
@@ -14,9 +14,7 @@ from fedforget.protocol.api.access import NewToken, NewWebhook, Role, TokenOut, 
 from fedforget.protocol.api.log import EventWithNote, LogFilters
 from fedforget.protocol.api.models import CheckpointOut, ModelOut, ModelSummary
 from fedforget.protocol.api.requests import State, UnlearnRequestOut
-
-if TYPE_CHECKING:
-    from torch import nn
+lazy from fedforget.client import registration
 
 
 class Service:
@@ -56,7 +54,6 @@ class Service:
         Parameters with `requires_grad=False` are frozen. `personal` are patterns of the tensors
         that stay at each site.
         """
-        from fedforget.client import registration
 
         inputs = registration.inputs_from(example, input_shape, input_dtype)
         patterns = [personal] if isinstance(personal, str) else personal

@@ -7,7 +7,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import quote
 
 import httpx
@@ -21,8 +21,6 @@ WORTH_RETRYING = {408, 429, 502, 503, 504}
 TIMEOUT = httpx.Timeout(600, connect=10)
 LONG_TRANSFER = 32 * 2**20
 CHUNK = 2**20
-
-Answer = TypeVar("Answer")
 
 
 def path_of(*parts: object) -> str:
@@ -135,7 +133,9 @@ class Transport:
         response = _checked(self._http.request(method, path, params=_given(query), **request))
         return response.json() if response.content else None
 
-    def _retrying(self, send: Callable[[], Answer], pauses: Sequence[float] = PAUSES) -> Answer:
+    def _retrying[Answer](
+        self, send: Callable[[], Answer], pauses: Sequence[float] = PAUSES
+    ) -> Answer:
         """A call is safe to repeat by its nature, or by its Idempotency-Key."""
         for pause in pauses:
             try:

@@ -3,34 +3,30 @@
 torch is imported only where records are read, since a node starts a process for every message.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
 from flwr.client.mod import make_ffn
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import ClientAppCallable
 from flwr.common.constant import ErrorCode
+lazy from torch.utils.data import Dataset, Subset
 
 from fedforget.client.transport import Transport
 from fedforget.errors import FedforgetError, UnreachableError
 from fedforget.flower import enrolment, privacy, simulation
 from fedforget.flower.messages import IDENTIFY, RECORD, SERVE, SITTING_OUT
+lazy from fedforget.agent import SiteAgent
+lazy from fedforget.client.tensors import record_ids
+lazy from fedforget.site_data import Collate
 
-if TYPE_CHECKING:
-    from torch.utils.data import Dataset
-
-    from fedforget.agent import SiteAgent
-    from fedforget.site_data import Collate
-
-    Names = Sequence[str | int]
-    Load = Callable[[Context], tuple[Dataset[Any], Names] | tuple[Dataset[Any], Names, Names]]
+type Names = Sequence[str | int]
+type Load = Callable[[Context], tuple[Dataset[Any], Names] | tuple[Dataset[Any], Names, Names]]
 
 
 class NothingRetainedError(FedforgetError):
@@ -63,7 +59,6 @@ class Node:
     def agent(
         self, context: Context, dataset: Dataset[Any], ids: Names, subjects: Names | None = None
     ) -> SiteAgent:
-        from fedforget.agent import SiteAgent
 
         url, token = enrolment.url_and_token(context)
         allow = enrolment.setting(context, "allow")
@@ -101,9 +96,6 @@ class Node:
         While the service is down, it is the records that were allowed when it last answered.
         `canaries` adds those of `SiteAgent.with_canaries`, while the service is up.
         """
-        from torch.utils.data import Subset
-
-        from fedforget.client.tensors import record_ids
 
         if self.load is None:
             raise FedforgetError("Give `join` a function that loads this node's data.")

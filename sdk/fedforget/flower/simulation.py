@@ -24,7 +24,7 @@ def every_partition(context: Context) -> list[Context]:
     ]
 
 
-def serve_in_turn(agents: Sequence["SiteAgent"], has_open_job: Callable[[], bool]) -> None:
+def serve_in_turn(agents: Sequence[SiteAgent], has_open_job: Callable[[], bool]) -> None:
     """One order at a time, since threads would share torch's random generator."""
     while True:
         worked = [agent.work_once() for agent in agents]

@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import TypeVar
 
 from fedforget.checkpoints.reading import WeightsLike
 from fedforget.client.model import Model
@@ -25,8 +24,6 @@ RUN_MOVED_ON = {"no-run", "run-not-open", "wrong-round"}
 # One such round may be bad luck: a client was excluded, or lost the service, as it trained.
 DATA_REFUSED = {"forgotten-client", "not-acknowledged", "count-mismatch"}
 TRIES_AT_A_ROUND = 3
-
-Answer = TypeVar("Answer")
 
 
 class Recorder:
@@ -270,7 +267,7 @@ class Recorder:
                     self._adopted = None
 
 
-def _patiently(call: Callable[[], Answer]) -> Answer:
+def _patiently[Answer](call: Callable[[], Answer]) -> Answer:
     """Waits out a service that is down."""
     while True:
         try:

@@ -31,7 +31,7 @@ class Target:
     checkpoint_id: str = ""
 
     @classmethod
-    def of(cls, status: ModelOut, request: Request) -> "Target":
+    def of(cls, status: ModelOut, request: Request) -> Target:
         kind: Literal["pending", "run", "result"] = "pending"
         if request.state == "succeeded":
             kind = "result"

@@ -71,7 +71,7 @@ class Blobs:
         scratch_root.mkdir(exist_ok=True)
 
     @contextlib.contextmanager
-    def workspace(self, model_name: str) -> Iterator["Workspace"]:
+    def workspace(self, model_name: str) -> Iterator[Workspace]:
         new = Path(tempfile.mkdtemp(prefix="new-", dir=self.scratch_root))
         with _locked(new):  # the lock dies with the process, which is how leftovers are known
             folder = new.rename(self.scratch_root / new_id("work"))

@@ -21,7 +21,7 @@ class Joined:
     sha256: str = ""
 
     @classmethod
-    def of(cls, blob: Blob) -> "Joined":
+    def of(cls, blob: Blob) -> Joined:
         return cls(b"", [Span(blob.key, 0, blob.size)], blob.sha256)
 
     @property

@@ -93,7 +93,7 @@ class TensorFile:
         """Of the flat tensor, without reading the rest."""
         count = math.prod(self.shapes[name])
         mapped = np.memmap(self.path, self.dtype(name), "r", self._start_of(name), count)
-        return mapped[places].astype(np.float64)
+        return np.asarray(mapped[places], np.float64)
 
     def chunks(self, name: str) -> Iterator[Array]:
         """Flat, and cut as `pieces` cuts. Each is overwritten by the next."""

@@ -48,7 +48,12 @@ class WeightsFile:
         for spec in filter(self._has, self.manifest):
             twin = self._stored_as[spec.tied_to or spec.name]
             if twin != spec.name and not all(
-                map(np.array_equal, self.file.chunks(twin), self.file.chunks(spec.name))
+                map(
+                    np.array_equal,
+                    self.file.chunks(twin),
+                    self.file.chunks(spec.name),
+                    strict=True,
+                )
             ):
                 self._check_finite()  # NaN differs from itself, and is the better reason
                 raise self.file.refusal(f"{spec.name} is tied to {twin}, but their values differ")
@@ -77,7 +82,7 @@ class WeightsFile:
             if spec.tied_to is None
         }
 
-    def write_delta(self, base: "WeightsFile | None", path: Path) -> Hashed:
+    def write_delta(self, base: WeightsFile | None, path: Path) -> Hashed:
         """These values less those of `base`, in float32, each tensor once. It checks them too."""
         self._check_ties_and_types()
         specs = {spec.name: spec for spec in self.manifest if spec.tied_to is None}

@@ -42,7 +42,8 @@ def find(job: JobContext) -> Found | None:
     erased = job.federation.exclude.classes
     if not (key and leavers and (decoys := canaries.decoys(network, key, erased))):
         return None
-    unseen, known = network.score(job.original, decoys).margins, {}
+    unseen = network.score(job.original, decoys).margins
+    known: dict[str, Records] = {}
     for client in sorted(leavers):
         if own := canaries.planted(network, key, client, erased):
             score = auc(network.score(job.original, own).margins, unseen)

@@ -19,7 +19,7 @@ def _lay_out(kernels: list[Tensor], layout: torch.memory_format) -> None:
         kernel.data = torch.empty_like(kernel, memory_format=layout).copy_(kernel.data)
 
 
-@torch.enable_grad()  # type: ignore[no-untyped-call]
+@torch.enable_grad()
 def _works(module: nn.Module, run: Callable[[], Tensor]) -> bool:
     buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
     was_training = module.training
@@ -27,7 +27,7 @@ def _works(module: nn.Module, run: Callable[[], Tensor]) -> bool:
         for is_training in (False, True):
             module.train(is_training)
             outputs = run()
-        outputs.sum().backward()  # type: ignore[no-untyped-call]
+        outputs.sum().backward()
     except (RuntimeError, ValueError):
         return False
     finally:

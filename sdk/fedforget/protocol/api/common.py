@@ -1,10 +1,8 @@
 """Names, pages and problems."""
 
-from typing import Annotated, Generic, TypeVar
+from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
-
-Item = TypeVar("Item")
 
 LARGEST_INTEGER = 2**31 - 1
 TENSORS = "application/octet-stream"
@@ -50,7 +48,7 @@ class Out(BaseModel):
     model_config = ConfigDict(from_attributes=True)
 
 
-class Page(Out, Generic[Item]):
+class Page[Item](Out):
     items: list[Item]
     next_cursor: str | None = Field(description="Pass as `cursor` for more; null at the end.")
 
