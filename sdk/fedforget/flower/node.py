@@ -25,6 +25,7 @@ lazy from fedforget.agent import SiteAgent
 lazy from fedforget.client.tensors import record_ids
 lazy from fedforget.site_data import Collate
 
+type MaybeCollate = Collate | None  # a dataclass would read it at once, and so import torch
 type Names = Sequence[str | int]
 type Load = Callable[[Context], tuple[Dataset[Any], Names] | tuple[Dataset[Any], Names, Names]]
 
@@ -52,7 +53,7 @@ class Node:
     load: Load | None
     architectures: Sequence[str]
     columns: tuple[str, str] | None = None
-    collate: Collate | None = None
+    collate: MaybeCollate = None
     allow: Collection[str] = ()
     log: str | Path | None = None
 
