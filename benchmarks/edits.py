@@ -1,7 +1,7 @@
 """FedCARE and ConDa on a poisoned client, and the audit on edits that only half worked."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from statistics import mean
@@ -24,13 +24,23 @@ from fedforget.protocol.findings import Findings
 from fedforget.protocol.parameters import PARAMETERS, CondaParameters, FedcareParameters
 
 CLIENT, METHODS = "poisoned-client", {"fedcare": "FedCARE", "conda": "ConDa"}
-RUNS = {"digits": (1, 2)}
+SMALL = [
+    *[("digits", seed) for seed in (1, 2, 3)],
+    *[("digits-centre", seed) for seed in (4, 5, 6)],
+    *[("digits-stripes", seed) for seed in (7, 8, 9)],
+    *[("breast-cancer", seed) for seed in (1, 2, 3, 4, 5, 6)],
+    ("digits-batchnorm", 1),
+]
+AUDITED = [("fashion-batchnorm", 1), *SMALL]
+EDITED = [("cifar", 1), ("fashion-batchnorm", 1), ("digits-batchnorm", 1), *SMALL[:9:2], SMALL[9]]
 RETRAININGS, LATER_ROUNDS = 2, 5
 ACCURACY_SLACK, BACKDOOR_SLACK = 2, 5
-DEPTHS = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
-ASCENT_STEPS = (20, 40, 60, 90)
+DEPTHS = (0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5, 0.6, 0.8, 1.0)
+ASCENT_STEPS = (5, 10, 20, 40)
 ALPHAS = (0.5, 0.6, 0.7, 0.8)
 VERDICTS = ("passed", "inconclusive", "failed")
+
+Cases = Sequence[tuple[str, int]]
 
 
 def edited(case: Case, method: str) -> Row:
@@ -99,27 +109,23 @@ def audited(case: Case) -> list[Row]:
     return rows
 
 
-def _cases() -> list[tuple[str, int]]:
-    return [(setting, seed) for setting, seeds in RUNS.items() for seed in seeds]
-
-
 def _baselines(setting: str, seed: int) -> list[Trial]:
-    return [Trial(retrained, setting, seed, (CLIENT, n)) for n in range(RETRAININGS)]
+    repeats = 1 if setting == "cifar" else RETRAININGS  # each takes half an hour on a core
+    return [Trial(retrained, setting, seed, (CLIENT, n)) for n in range(repeats)]
 
 
-def every_trial() -> Iterator[Trial]:
-    yield from (Trial(original, *case) for case in _cases())
-    yield from (trial for case in _cases() for trial in _baselines(*case))
-    yield from (Trial(audited, *case) for case in _cases())
-    yield from (Trial(edited, *case, (method,)) for case in _cases() for method in METHODS)
+def method_trials(cases: Cases) -> Iterator[Trial]:
+    yield from (Trial(original, *case) for case in cases)
+    yield from (trial for case in cases for trial in _baselines(*case))
+    yield from (Trial(edited, *case, (method,)) for case in cases for method in METHODS)
 
 
-def methods_page(results: Mapping[Trial, Row]) -> str:
+def methods_page(cases: Cases, results: Mapping[Trial, Row]) -> str:
     def pair(row: Row) -> str:
         return f"{row['quality']:.1f} / {row['backdoor']:.1f}"
 
     lines, met = [], Counter[str]()
-    for case in (case for case in _cases() if Trial(original, *case) in results):
+    for case in (case for case in cases if Trial(original, *case) in results):
         theirs = [results[trial] for trial in _baselines(*case)]
         usual = {name: mean(row[name] for row in theirs) for name in ("quality", "backdoor")}
         most = max(usual["backdoor"] + BACKDOOR_SLACK, *(row["backdoor"] for row in theirs))
@@ -146,7 +152,7 @@ def methods_page(results: Mapping[Trial, Row]) -> str:
 
 def audit_page(results: Mapping[Trial, Row]) -> str:
     groups: dict[str, Counter[str]] = {}
-    for case in (case for case in _cases() if Trial(audited, *case) in results):
+    for case in (case for case in AUDITED if Trial(audited, *case) in results):
         rows = results[Trial(audited, *case)]
         most = BACKDOOR_SLACK + max(row["backdoor"] for row in rows if row["kind"] == "retrained")
         model = "well-trained" if SETTINGS[case[0]].has_cosine_schedule else "small"
@@ -160,10 +166,10 @@ def audit_page(results: Mapping[Trial, Row]) -> str:
 
 
 def main() -> None:
-    options = trials.parser_for(__doc__).parse_args()
-    results = trials.run(every_trial(), options)
-    for name, text in {"edits": methods_page(results), "partial": audit_page(results)}.items():
-        print(text) if options.only else write_block(DOCS / "benchmarks.md", name, text)
+    wanted = [*method_trials(EDITED), *(Trial(audited, *case) for case in AUDITED)]
+    results = trials.run(wanted, trials.parser_for(__doc__).parse_args())
+    write_block(DOCS / "benchmarks.md", "edits", methods_page(EDITED, results))
+    write_block(DOCS / "benchmarks.md", "partial", audit_page(results))
 
 
 if __name__ == "__main__":

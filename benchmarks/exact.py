@@ -1,6 +1,6 @@
 """`auto` on well-trained models, as a worker runs it with its audit, beside retrainings."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import mean
 
@@ -13,7 +13,7 @@ from fedforget.ml.federation.context import Meter
 from fedforget.ml.unlearning import Unlearning, method_for
 from fedforget.protocol.parameters import AutoParameters
 
-SEEDS, RETRAININGS = (1,), 3
+SEED = 1
 CLIENT, CLEAN = "poisoned-client", "clean-client"
 
 
@@ -23,27 +23,35 @@ class Request:
     scenario: str
     target: str  # the most compute, in percent of a retraining's
     sites: str = "hosted"
+    retrainings: int = 3
 
-    def trial(self, seed: int) -> Trial:
-        return Trial(erased, self.setting, seed, (self.scenario, self.sites))
+    @property
+    def trial(self) -> Trial:
+        return Trial(erased, self.setting, SEED, (self.scenario, self.sites))
 
-    def baselines(self, seed: int) -> list[Trial]:
+    @property
+    def baselines(self) -> list[Trial]:
         """Without the client, it is all one whether it had joined late."""
         setting = self.setting.removesuffix("-late")
-        return [Trial(retrained, setting, seed, (self.scenario, n)) for n in range(RETRAININGS)]
+        return [
+            Trial(retrained, setting, SEED, (self.scenario, n)) for n in range(self.retrainings)
+        ]
 
 
 REQUESTS = [
-    Request("cifar", CLIENT, "12"),
-    Request("cifar", "class", "12"),
-    Request("cifar", "people", "12"),
-    Request("cifar", CLIENT, "24", "remote"),
-    Request("cifar-late", CLIENT, "5"),
-    Request("cifar-long", CLIENT, "3"),
-    Request("fine-tuned", CLIENT, "28"),
-    Request("frozen", CLIENT, "1.2 passes"),
-    Request("lora", CLEAN, "28"),
+    Request("cifar", CLIENT, "12", retrainings=1),
+    Request("cifar", CLIENT, "24", "remote", retrainings=1),
+    Request("fashion-batchnorm", CLIENT, "12", retrainings=2),
+    Request("fashion-batchnorm", CLIENT, "24", "remote", retrainings=2),
+    Request("fashion-batchnorm", "class", "12", retrainings=2),
+    Request("fashion-batchnorm-late", CLIENT, "5", retrainings=2),
     Request("table", "people", "12"),
+    Request("table-long", "people", "3", retrainings=2),
+    Request("fine-tuned-small", CLIENT, "28", retrainings=1),
+    Request("frozen-small", CLIENT, "1.2 passes", retrainings=1),
+    Request("fine-tuned", CLIENT, "28"),
+    Request("lora", CLEAN, "28"),
+    Request("cifar-long", CLIENT, "3"),
 ]
 
 
@@ -66,23 +74,22 @@ def erased(case: Case, scenario: str, sites: str) -> Row:
     }
 
 
-def every_trial() -> Iterator[Trial]:
-    for seed in SEEDS:
-        yield from (Trial(original, request.setting, seed) for request in REQUESTS)
-        yield from (trial for request in REQUESTS for trial in request.baselines(seed))
-        yield from (request.trial(seed) for request in REQUESTS)
+def every_trial(requests: Sequence[Request]) -> Iterator[Trial]:
+    yield from (Trial(original, request.setting, SEED) for request in requests)
+    yield from (trial for request in requests for trial in request.baselines)
+    yield from (request.trial for request in requests)
 
 
 def _line(request: Request, row: Row, retrainings: list[Row]) -> list[str]:
-    quality = [each["quality"] for each in retrainings]
     by_class = list(zip(*(each["recalls"] for each in retrainings), strict=True))
     worst = max(mean(theirs) - own for own, theirs in zip(row["recalls"], by_class, strict=True))
+    spread = max(max(theirs) - min(theirs) for theirs in by_class)
     cost = f"{row['passes']:.2f} passes" if "passes" in request.target else f"{row['share']:.1f}"
     return [
         f"`{request.setting}`, {request.scenario}, {request.sites}",
-        f"{mean(quality):.1f} ({min(quality):.1f} to {max(quality):.1f})",
+        ", ".join(f"{each['quality']:.1f}" for each in retrainings),
         f"{row['quality']:.1f}",
-        f"{worst:.1f} ({max(max(theirs) - min(theirs) for theirs in by_class):.1f})",
+        f"{worst:.1f}" + (f" ({spread:.1f})" if len(retrainings) > 1 else ""),
         f"{cost} ({request.target})",
         f"{row['audit']:.0f}",
         row["exchanges"],
@@ -90,21 +97,19 @@ def _line(request: Request, row: Row, retrainings: list[Row]) -> list[str]:
     ]
 
 
-def page(results: Mapping[Trial, Row]) -> str:
+def page(requests: Sequence[Request], results: Mapping[Trial, Row]) -> str:
     header = ["Request", "Retrained", "`auto`", "Worst class", "Compute (target)", "Audit"]
     lines = [
-        _line(request, results[request.trial(seed)], [results[t] for t in request.baselines(seed)])
-        for seed in SEEDS
-        for request in REQUESTS
-        if request.trial(seed) in results
+        _line(request, results[request.trial], [results[trial] for trial in request.baselines])
+        for request in requests
+        if request.trial in results
     ]
     return table([*header, "Exchanges", "Verdict"], lines)
 
 
 def main() -> None:
-    options = trials.parser_for(__doc__).parse_args()
-    text = page(trials.run(every_trial(), options))
-    print(text) if options.only else write_block(DOCS / "benchmarks.md", "exact", text)
+    results = trials.run(every_trial(REQUESTS), trials.parser_for(__doc__).parse_args())
+    write_block(DOCS / "benchmarks.md", "exact", page(REQUESTS, results))
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ class Setting:
     training: Training
     most_records: int = 60_000
     clients_a_round: int | None = None  # default: all
+    most_tested: int = 20_000
     zoom: int = 1  # images are this many times larger on each side
     has_cosine_schedule: bool = False
     has_clean_start: bool = False
@@ -44,7 +45,6 @@ LARGE = Training(lr=0.02, momentum=0.9)
 SMALL = Training(lr=0.03, momentum=0.9, batch_size=16)
 SETTINGS = {
     "cifar": CIFAR,
-    "cifar-late": replace(CIFAR, has_clean_start=True, joins_at=32),
     "cifar-long": _well_trained("cifar10", "narrow_convnet", 5, 1.0, 200, SGD, 15_000),
     "fine-tuned": _well_trained("cifar10", "tuned_resnet", 6, 1.0, 12, ADAMW, 6000, **PRETRAINED),
     "frozen": _well_trained(
@@ -72,11 +72,16 @@ SETTINGS = {
     "digits-batchnorm": Setting("digits", "resnet8", 6, 0.5, 20, SMALL),
     "breast-cancer": Setting("breast-cancer", "mlp", 4, 2.0, 30, SMALL),
 }
-for name in ("cifar", "fashion-batchnorm", "digits", "digits-batchnorm"):
-    SETTINGS[f"{name}-stripes"] = replace(SETTINGS[name], trigger="stripes")
-    SETTINGS[f"{name}-centre"] = replace(SETTINGS[name], trigger="centre")
-    SETTINGS[f"{name}-clean"] = replace(SETTINGS[name], poisoned_share=0)
-    SETTINGS[f"{name}-canaries"] = replace(SETTINGS[name], poisoned_share=0, has_canaries=True)
-PRESETS = {
-    "cpu": ["fashion/poisoned-client"],
-}
+for name in ("cifar", "fashion-batchnorm", "digits"):
+    usual = SETTINGS[name]
+    SETTINGS[f"{name}-late"] = replace(usual, has_clean_start=True, joins_at=usual.rounds * 4 // 5)
+    SETTINGS[f"{name}-stripes"] = replace(usual, trigger="stripes")
+    SETTINGS[f"{name}-centre"] = replace(usual, trigger="centre")
+    SETTINGS[f"{name}-clean"] = replace(usual, poisoned_share=0)
+    SETTINGS[f"{name}-canaries"] = replace(usual, poisoned_share=0, has_canaries=True)
+SETTINGS["table-long"] = replace(SETTINGS["table"], rounds=200)
+for name in ("fine-tuned", "frozen"):  # of a size for one core
+    training = replace(SETTINGS[name].training, batch_size=32)
+    SETTINGS[f"{name}-small"] = replace(
+        SETTINGS[name], most_records=1500, most_tested=3000, clients=5, training=training
+    )

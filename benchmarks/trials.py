@@ -36,7 +36,7 @@ def parser_for(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--cache-dir", type=Path, default=Path(".benchmark-cache"))
     parser.add_argument("--jobs", type=int, default=1, help="processes, each with one thread")
     parser.add_argument("--minutes", type=float, default=1e4, help="stop after so long")
-    parser.add_argument("--only", nargs="+", help="names of settings. Prints, and writes no docs")
+    parser.add_argument("--only", nargs="+", help="the settings to run")
     return parser
 
 

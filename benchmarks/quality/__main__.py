@@ -10,9 +10,9 @@ from benchmarks.federations import Case
 from benchmarks.quality import pages
 from benchmarks.quality.rivals import RIVALS
 from benchmarks.quality.trials import YARDSTICKS, Trial
-from benchmarks.settings import PRESETS
 
 TUNING_SEED = 100
+SCENARIOS = ["digits/poisoned-client", "digits/poisoned-records", "digits/class"]
 
 
 def main() -> None:
@@ -20,8 +20,7 @@ def main() -> None:
     parser.add_argument("--data-dir", type=Path, required=True)
     parser.add_argument("--cache-dir", type=Path, default=Path(".benchmark-cache"))
     parser.add_argument("--fedosd", type=Path, help="a clone of zibinpan/FedOSD")
-    parser.add_argument("--preset", choices=PRESETS, default="cpu")
-    parser.add_argument("--only", nargs="+", help="such as fashion/class. Prints; writes no docs")
+    parser.add_argument("--only", nargs="+", help="such as digits/class. Prints; writes no docs")
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--threads", type=int, default=1)
     options = parser.parse_args()
@@ -35,7 +34,7 @@ def main() -> None:
         return Trial(Case(setting, seed, options.data_dir, options.cache_dir), scenario)
 
     results, variants = [], []
-    for name in options.only or PRESETS[options.preset]:
+    for name in options.only or SCENARIOS:
         tuning = trial_of(name, TUNING_SEED)
         for seed in options.seeds:
             print(f"{name}, seed {seed}", file=sys.stderr)
@@ -43,13 +42,13 @@ def main() -> None:
             *yardsticks, another = map(trial.retraining, range(YARDSTICKS + 1))
             rows = [{"method": pages.ANOTHER, **another}, *trial.ours()]
             rows += trial.rivals(tuning, rivals)
-            results.append(pages.Result(name, trial.case.setting.rounds, yardsticks, rows))
-            if (name, seed) == (PRESETS[options.preset][0], options.seeds[0]):
-                variants.append(pages.Result(name, 0, yardsticks, list(trial.variants())))
+            results.append(pages.Result(name, yardsticks, rows))
+            if (name, seed) == (SCENARIOS[0], options.seeds[0]):
+                variants.append(pages.Result(name, yardsticks, list(trial.variants())))
     if options.only:
         print(pages.summary(results), pages.by_scenario(results), sep="\n")
     else:
-        pages.write(options.preset, results, variants)
+        pages.write(results, variants)
 
 
 main()

@@ -11,16 +11,12 @@ from benchmarks.federations import Case, cached
 from benchmarks.quality.measures import Measures, gap
 from benchmarks.quality.rivals import RIVALS, Rival
 from fedforget.ml.federation.context import JobContext, Unlearned
-from fedforget.ml.federation.rounds import RecordedRound
 from fedforget.ml.methods.auto import auto
 from fedforget.ml.methods.conda import conda
 from fedforget.ml.methods.fedcare import fedcare
-from fedforget.ml.models.weights import Weights
 from fedforget.protocol.parameters import AutoParameters, CondaParameters, FedcareParameters
 
 YARDSTICKS = 3
-LATER_ROUNDS = 5
-ALPHAS = (0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8)
 
 Row = dict[str, Any]
 Method = Callable[[JobContext], Unlearned]
@@ -44,12 +40,11 @@ class Trial:
         def measure() -> Row:
             result = self.case.retraining(self.scenario, repeat)
             repeats = self.retraining_flops / self.case.retraining_flops(self.scope)
-            row = self.measures.of(result["weights"]) | {
+            return self.measures.of(result["weights"]) | {
                 "seconds": result["seconds"] * repeats,
                 "flops": self.retraining_flops,
                 "exchanges": self.case.setting.rounds * len(self.requests),
             }
-            return row | (self._later(result["weights"]) if repeat == YARDSTICKS else {})
 
         return self.kept(f"retraining-{repeat}", measure)
 
@@ -60,8 +55,7 @@ class Trial:
         seconds, flops = time.process_time(), network.flops
         for request, excluded in zip(self.requests, self.excluded, strict=True):
             job = self.case.job(request, excluded)[0]
-            is_later = request != excluded
-            outcome = method(replace(job, _original=outcome.weights, follows_an_erasure=is_later))
+            outcome = method(replace(job, _original=outcome.weights))
             exchanges += job.federation.exchanges
             steps += [step["step"] for step in outcome.steps]
         cost = {"seconds": time.process_time() - seconds, "flops": network.flops - flops}
@@ -70,17 +64,9 @@ class Trial:
     def row(self, name: str, method: Method) -> Row:
         def measure() -> Row:
             outcome, cost = self.run(method)
-            later = self._later(outcome.weights) if name == "auto" else {}
-            return self.measures.of(outcome.weights) | cost | later
+            return self.measures.of(outcome.weights) | cost
 
         return {"method": name, **self.kept(name, measure)}
-
-    def _later(self, weights: Weights) -> Row:
-        federation = self.case.job(self.scope)[0].federation
-        for done in range(LATER_ROUNDS):
-            like = RecordedRound(federation.schedule[done].clients)
-            weights = federation.train_round(weights, like, done)
-        return {"later": self.measures.of(weights)}
 
     @cached_property
     def auto(self) -> Row:
@@ -97,9 +83,12 @@ class Trial:
         for number in range(1, 6):
             ablated = FedcareParameters(ablation=f"M{number}")
             yield self.row(f"FedCARE M{number}", partial(fedcare, parameters=ablated))
-        for alpha in ALPHAS:
-            fixed = partial(conda, parameters=CondaParameters(alpha=alpha))
-            yield self.row(f"ConDa, α {alpha}", fixed) | {"alpha": alpha}
+        yield self.row(
+            "FedCARE on all records", partial(fedcare, parameters=FedcareParameters(records="all"))
+        )
+        yield self.row(
+            "ConDa with no recovery", partial(conda, parameters=CondaParameters(recover=False))
+        )
 
     def rivals(self, tuning: "Trial", names: list[str]) -> Iterator[Row]:
         for name in names:

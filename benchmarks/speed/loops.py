@@ -5,14 +5,14 @@ from functools import partial
 
 import torch
 
-from benchmarks.speed.bench import CIFAR, FASHION, Bench, Row, medians, shown
+from benchmarks.speed.rows import CIFAR, FASHION, Row, medians, shown
 from fedforget.ml import architectures, simulation
 from fedforget.ml.federation.sites.ascent import ascend
 from fedforget.ml.models.generator import train_generator
 from fedforget.ml.models.network import Network
 from fedforget.ml.models.records import Records
 from fedforget.ml.models.training import train_locally
-from fedforget.protocol.orders import Ascend
+from fedforget.protocol.orders import Ascend, InputScale
 from fedforget.protocol.scope import Selection
 from fedforget.protocol.spec import Training
 
@@ -46,7 +46,7 @@ def _ascent(network: Network, weights: dict, records: Records, steps: int) -> No
     ascend(network, order, {"model": weights}, records, records[:64])
 
 
-def loops(_: Bench) -> Iterator[Row]:
+def loops(*_: object) -> Iterator[Row]:
     """The plain ascent and generator are ours in float32, with PyTorch's usual memory layout."""
     on_gpu = torch.cuda.is_available()
     for (architecture, shape), cpu_steps in STEPS_ON_A_CPU.items():
@@ -56,7 +56,7 @@ def loops(_: Bench) -> Iterator[Row]:
         spec = simulation.spec_for(architecture, Records.of(inputs, labels), TRAINING)
         fast, plain = Network(spec), Network(spec, accelerate=False)
         records, plain_records = Records.of(fast.near(inputs), labels), Records.of(inputs, labels)
-        weights, scale = fast.fresh_weights(0), ([0.0] * shape[0], [1.0] * shape[0])
+        weights, scale = fast.fresh_weights(0), InputScale([0.0] * shape[0], [1.0] * shape[0])
         module = architectures.build(architecture, shape, 10).to(fast.device)
         works = {
             "Training": [

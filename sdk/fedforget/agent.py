@@ -119,7 +119,9 @@ class SiteAgent:
         if erased.everything:
             return dataset
         own = canaries.planted(self._site.network, enrolment.id_key, self.client, erased.classes)
-        return with_canaries(dataset, own, columns)
+        marked = with_canaries(dataset, own, columns)
+        self._transport.call("PUT", "/site/canaries")
+        return marked
 
     def run(self, stop: threading.Event | None = None) -> None:
         """Work until `stop` is set. It rides out a service that is down."""

@@ -61,6 +61,6 @@ def with_canaries(
     if records is None:
         raise FedforgetError(
             "Canaries need a multiclass, binary, multilabel or causal-lm model, or a task of your "
-            "own that has `random_labels`."
+            "own that has `random_labels`, and inputs that are floats or tokens of text."
         )
     return ConcatDataset([dataset, Canaries(records, dataset[0], columns)])

@@ -32,11 +32,12 @@ def test_the_end_of_a_job_is_signalled_and_ends_every_long_poll(server):
     tiny, heard = Tiny(server.service), queue.SimpleQueue()
     tiny.train("a", "b")
     request = tiny.model.forget(clients=["a"])
+    job = request.info.job_id
     path, signals = (
         f"/unlearn-requests/{request.id}?wait=50",
         Backend(server.backend.settings).signals,
     )
-    with ThreadPoolExecutor(20) as pool, signals.listening(request.id, lambda: heard.put(None)):
+    with ThreadPoolExecutor(20) as pool, signals.listening(job, lambda: heard.put(None)):
         heard.get(timeout=30)
         polls = [pool.submit(server.http.get, path) for _ in range(20)]
         server.run_next_job(tiny.model)

@@ -12,11 +12,15 @@ from fedforget import FedforgetError
 from fedforget.ml import simulation
 from fedforget.ml.federation.sites.ascent import ascend
 from fedforget.ml.models import canaries
+from fedforget.ml.models.network import Network
 from fedforget.ml.models.records import Records
+from fedforget.ml.models.weights import manifest_of
 from fedforget.protocol.orders import Ascend
 from fedforget.protocol.scope import Selection
+from fedforget.protocol.spec import ModelSpec
 from fedforget.site_canaries import with_canaries
 from fedforget_server.registry.tables.models import Model
+from tests.oracle.tracer import Tracer
 from tests.support.agents import agent_for
 from tests.support.federation import trained
 from tests.support.jobs import ID_KEY
@@ -111,3 +115,9 @@ def test_records_that_are_not_tensors_are_refused(federation):
     own = canaries.planted(federation.network, ID_KEY, "turin", frozenset())
     with pytest.raises(FedforgetError, match="gives a str"):
         with_canaries([("a sentence", 1)], own, None)
+
+
+def test_no_canary_is_made_of_integers_whose_range_is_unknown():
+    name = "tests.oracle.tracer:Tracer"
+    spec = ModelSpec(name, (2,), 4, manifest_of(Tracer()), input_dtype="int64")
+    assert canaries.planted(Network(spec, allowed=[name]), ID_KEY, "turin", frozenset()) is None

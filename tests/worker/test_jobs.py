@@ -139,7 +139,7 @@ def test_out_of_memory_is_retried_with_smaller_batches(server, tiny, monkeypatch
 def test_recovery_can_follow_conda(server, federation, tmp_path):
     model, results = federation.record(server.service), []
     for rounds in (0, 5):
-        parameters = {"alpha": 0.8, "recovery_rounds": rounds}
+        parameters = {"alpha": 0.8, "recovery_rounds": rounds, "recover": False}
         request = server.finish(model, clients=["oslo"], method="conda", parameters=parameters)
         results.append(federation.accuracy(request.download(tmp_path / "w")))
     assert results[1] > results[0]

@@ -99,6 +99,13 @@ def describe_site_data(body: SiteDataIn, site: SiteDep, backend: BackendDep) -> 
         enrolment.note_file(clients.require(db, site.model, [site.client])[0], body)
 
 
+@router.put("/canaries", status_code=204)
+def note_canaries(site: SiteDep, backend: BackendDep) -> None:
+    """Say that the site trains on its canaries, so that an audit of its removal looks for them."""
+    with backend.write(site.model) as db:
+        clients.require(db, site.model, [site.client])[0].has_canaries = True
+
+
 def _next_work(backend: Backend, site: ThisSite) -> Work | None:
     with backend.read() as db:
         work = orders.next_work(db, site.model, site.client)

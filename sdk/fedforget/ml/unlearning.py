@@ -76,7 +76,7 @@ class Unlearning:
         first = self._audited(method)
         if not isinstance(self.parameters, AutoParameters):
             return first
-        first = self._with_recall_restored(first)
+        first = self._with_recall_restored(self._trained_longer(first, method))
         if not (why := self._reason_to_retrain(self.parameters, first)):
             return first
         second = self._audited(partial(retrain, rounds=self.parameters.rounds))
@@ -94,6 +94,19 @@ class Unlearning:
         with self.job.federation.aside() as ledger:
             unlearned = method(self.job)
         return self._audit(unlearned, ledger, partial(self._control, method))
+
+    def _trained_longer(self, first: Audited, method: Method) -> Audited:
+        """The audit has more of the hold-out, and sees losses that the method could not."""
+        utility, go_on = first.findings.utility, first.unlearned.go_on
+        if not (go_on and utility) or utility.outcome in {"kept", "explained"}:
+            return first
+        if utility.drop.value <= utility.tolerance / 2:
+            return first
+        with self.job.federation.aside() as ledger:
+            ledger.include(first.ledger)
+            longer = escalated(first.unlearned, "the audit found a loss, so it trained on", go_on())
+        second = self._audit(longer, ledger, partial(self._control, method))
+        return replace(second, audit_cost=first.audit_cost + second.audit_cost)
 
     def _with_recall_restored(self, first: Audited) -> Audited:
         """Only for new weights that rank every class well, and would fail on recall."""

@@ -4,7 +4,7 @@ from functools import cached_property
 from typing import Any
 
 from pydantic import TypeAdapter
-from sqlalchemy import ForeignKey, String, UniqueConstraint
+from sqlalchemy import ForeignKey, String, UniqueConstraint, false
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from fedforget.protocol.api.models import Logits, PrivacySign
@@ -72,6 +72,7 @@ class Client(Table):
     # One hash of the first records of its agent's file: as it is now, and as it was trained on.
     first_rows: Mapped[str | None]
     trained_first_rows: Mapped[str | None]
+    has_canaries: Mapped[bool] = mapped_column(default=False, server_default=false())
 
     @property
     def is_online(self) -> bool:

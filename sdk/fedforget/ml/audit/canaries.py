@@ -17,7 +17,7 @@ LEAST_DISTANCE = 0.2
 
 @dataclass(frozen=True)
 class Found:
-    """The canaries of leaving clients that the original knows. Most clients have planted none."""
+    """The canaries of leaving clients that the original knows."""
 
     by_client: Mapping[str, Records]
     decoys: Records

@@ -72,12 +72,11 @@ class JobContext:
     _original: Weights
     holdout: Records | None  # methods and the audit each get a part of their own
     seed: int = 0
-    follows_an_erasure: bool = False  # the original is an earlier request's result
     start: Start | None = None
     declared_start: Weights | None = None  # the registered weights, if they are said to be clean
     data_free: Sequence[str] = ()  # patterns of tensors' names
     spare_holdout: Records | None = None  # for the audit: the part that it does not judge on
-    canary_key: str | None = None
+    canary_key: str | None = None  # if a leaving client has planted any
     history: Callable[[], History] | None = None
     cache: Cache = field(default_factory=MemoryCache)
     report: Callable[[str, float], None] = lambda stage, done: None
@@ -145,6 +144,7 @@ class Unlearned:
     weights: Weights
     steps: list[dict[str, Any]]  # what was done, and why, for the report
     early: Weights | None = None  # of a retraining: its weights after only a little of it
+    go_on: "Callable[[], Unlearned] | None" = None  # trains these weights for as long again
     caveat: str | None = None  # what the report has to say of the method, whatever its verdict
     spared_a_share: bool = False  # of each leaving client's records, for the audit to test
 

@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
@@ -55,12 +56,19 @@ class FastRetraining:
         self.cost, self.score = self._check_cost, 0.0
 
     def run(self) -> Unlearned:
-        lockstep, job = self.plan.lockstep, self.job
-        name = f"auto-{lockstep.optimizer}-{lockstep.local_steps}-{lockstep.batch}"
-        saved = job.load("progress", name)
-        progress = Progress.of(saved) if saved else Progress(Position(job.untrained("auto")))
-        while not (why := self._reason_to_stop(progress)):
-            self._train_to_the_end_of_a_run(progress, name)
+        saved = self.job.load("progress", self._name)
+        start = Progress.of(saved) if saved else Progress(Position(self.job.untrained("auto")))
+        return self._go_on(start)
+
+    @property
+    def _name(self) -> str:
+        lockstep = self.plan.lockstep
+        return f"auto-{lockstep.optimizer}-{lockstep.local_steps}-{lockstep.batch}"
+
+    def _go_on(self, progress: Progress, least_runs: int = 1) -> Unlearned:
+        lockstep = self.plan.lockstep
+        while len(progress.scores) < least_runs or not (why := self._reason_to_stop(progress)):
+            self._train_to_the_end_of_a_run(progress)
             progress.scores.append(self.meter.score(progress.at.weights))
         self.score = progress.scores[-1]
         self.cost = progress.at.exchanges * self.plan.exchange_cost
@@ -77,7 +85,10 @@ class FastRetraining:
             "original_accuracy": self.meter.original,
             "accuracy_at_last_check": self.score,
         }
-        return Unlearned(progress.at.weights, [step], progress.early or None)
+        runs = len(progress.scores)
+        can_go_on = runs == 1 and self._end_of(runs) > progress.at.exchanges
+        go_on = partial(self._go_on, progress, runs + 1) if can_go_on else None
+        return Unlearned(progress.at.weights, [step], progress.early or None, go_on)
 
     def _end_of(self, run: int) -> int:
         """In exchanges since the start."""
@@ -85,7 +96,7 @@ class FastRetraining:
         affordable = math.floor(for_training / self.plan.exchange_cost)
         return min(self.plan.exchanges << run, affordable) if run >= 0 else 0
 
-    def _train_to_the_end_of_a_run(self, progress: Progress, name: str) -> None:
+    def _train_to_the_end_of_a_run(self, progress: Progress) -> None:
         at, run, saved_at = progress.at, len(progress.scores), time.monotonic()
         start, end = self._end_of(run - 1), self._end_of(run)
         top = self.plan.rate * (LATER_RATE if run else 1)
@@ -95,12 +106,11 @@ class FastRetraining:
             if not progress.early and at.exchanges >= EARLY_SHARE * end:
                 progress.early = at.weights
             if time.monotonic() - saved_at >= SAVE_EVERY_SECONDS:
-                self.job.save("progress", name, progress.as_tensors())
+                self.job.save("progress", self._name, progress.as_tensors())
                 saved_at = time.monotonic()
 
     def _reason_to_stop(self, progress: Progress) -> str | None:
-        if not (scores := progress.scores):
-            return None
+        scores = progress.scores
         if scores[-1] >= self.meter.least_acceptable:
             return "its schedule ended, with the original's quality"
         if self._end_of(len(scores)) <= progress.at.exchanges:

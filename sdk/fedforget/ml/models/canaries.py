@@ -22,7 +22,7 @@ SPREAD = 1.5  # standard deviations, for inputs that are standardised
 
 
 def planted(network: Network, key: str, client: str, without: frozenset[int]) -> Records | None:
-    """None for a task whose labels cannot be made up. `without` are the forgotten classes."""
+    """None where inputs or labels cannot be made up. `without` are the forgotten classes."""
     return _made_up(network, key, f"canaries/{client}", PLANTED, without)
 
 
@@ -35,15 +35,20 @@ def _made_up(
 ) -> Records | None:
     digest = hmac.digest(bytes.fromhex(key), purpose.encode(), "sha256")
     random = seeded(int.from_bytes(digest[:7]))
-    columns = {
-        each.name: _column(network, each, count, random)
-        for each in inputs_of(network.spec).values()
-    }
+    wanted = inputs_of(network.spec).values()
+    if not all(each.dtype == "float32" or _is_text(network, each) for each in wanted):
+        return None  # integers may be indices, whose range only the model's code knows
+    columns = {each.name: _column(network, each, count, random) for each in wanted}
     inputs: Batch = columns.get("", columns)
     if (labels := network.task.random_labels(inputs, random)) is None:
         return None
     records = Records.for_model(network.spec, inputs, labels)
     return records[~records.has_label(without)]
+
+
+def _is_text(network: Network, spec: InputSpec) -> bool:
+    is_named_so = spec.name in {"input_ids", "token_type_ids"} or "mask" in spec.name
+    return is_named_so or (network.spec.task == "causal-lm" and not spec.name)
 
 
 def _column(network: Network, spec: InputSpec, count: int, random: torch.Generator) -> Tensor:
