@@ -44,7 +44,8 @@ RULES = {
         (OFFICER, "expedite_request"),
         (
             SITE,
-            """get_enrolment heartbeat describe_site_data note_canaries acknowledge_exclusions get_work
+            """get_enrolment heartbeat describe_site_data acknowledge_exclusions get_work
+            note_canaries
             download_input download_frozen_for_a_site
             reply_with_weights reply""",
         ),

@@ -109,11 +109,12 @@ def test_a_node_that_gives_no_name_is_left_out_and_asked_again(
                 link.add_node(None, listed_for=1)
             else:
                 link.app = app
+                time.sleep(0.2)  # a node that has failed once is not waited for
 
         strategy = Recorded(fedavg, model, spool=tmp_path)
-        strategy.start(link.grid, ArrayRecord(), num_rounds=3, evaluate_fn=between_rounds)
+        strategy.start(link.grid, ArrayRecord(), num_rounds=5, evaluate_fn=between_rounds)
 
-    assert clients_by_round(model)[::2] == [["0", "1"], ["0", "1", "late"]]
+    assert clients_by_round(model)[::4] == [["0", "1"], ["0", "1", "late"]]
     assert "Node Unavailable" in caplog.text
     assert "No query function registered" in caplog.text
 
