@@ -13,12 +13,14 @@ from benchmarks.speed import (
     backlog,
     callers,
     evidence,
+    fleet,
     lists,
     loops,
     recording,
     shapes,
     transfers,
     unlearning,
+    writers,
 )
 from benchmarks.speed.bench import Bench
 
@@ -28,6 +30,10 @@ PARTS = {
     "gpu" if torch.cuda.is_available() else "cpu": [loops.loops],
     "recording": [recording.recording],
     "transfers": [transfers.transfers, transfers.large_checkpoint],
+    "writers": [writers.writers],
+    "agents": [fleet.far_agents],
+    "hung": [fleet.hung_agent],
+    "spread": [fleet.two_workers],
     "latency": [unlearning.tiny_job, evidence.command_line],
     "callers": [callers.careless_callers],
     "log": [evidence.audit_log],

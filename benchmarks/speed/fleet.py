@@ -5,20 +5,26 @@ import secrets
 import statistics
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from benchmarks.federations import cached, load_dataset
+import torch
+
+from benchmarks import sources
+from benchmarks.federations import cached
 from benchmarks.settings import LARGE
-from benchmarks.speed.bench import Bench, Row, medians, seconds, shown
+from benchmarks.speed.bench import Bench, Row, seconds, shown
 from fedforget.agent import SiteAgent
 from fedforget.client.model import Model
 from fedforget.ml import simulation
+from fedforget.ml.federation.sites.base import Inputs, Reply
 from fedforget.ml.models.network import Network
 from fedforget.ml.models.records import seeded
+from fedforget.ml.models.weights import crc32_of
 from fedforget.protocol.api.requests import UnlearnRequestOut
+from fedforget.protocol.orders import Order
 from tests.support.processes import Server, wait_until
 from tests.support.proxy import far_from
 from tests.support.stack import Stack
@@ -34,7 +40,7 @@ class Trained:
         self, bench: Bench, architecture: str, sites: int, records: int, rounds: int = ROUNDS
     ) -> None:
         self.rounds = rounds
-        train, test = load_dataset("fashion-mnist", 1, bench.data_dir)
+        train, test = sources.load("fashion-mnist", bench.data_dir)
         self.holdout = test[:HOLDOUT]
         self.network = Network(simulation.spec_for(architecture, train, LARGE))
         self.sites = simulation.split_by_dirichlet(train.sample(records, seeded(0)), sites, 1.0, 0)
@@ -91,6 +97,30 @@ def erase(model: Model, method: str = "auto", rounds: int = ROUNDS) -> UnlearnRe
     return done
 
 
+class OwnProcessors:
+    """Stands in for a processor at each site, where the benchmark has only this machine's.
+
+    Once `is_on`, a site that gets an order again sleeps for as long as it computed the last time,
+    and sends the same reply. The network, the service and the worker do all their work.
+    """
+
+    def __init__(self, agents: list[SiteAgent]) -> None:
+        self.is_on = False
+        for agent in agents:
+            agent._site.carry_out = partial(self._carry_out, agent._site.carry_out, {})
+
+    def _carry_out(
+        self, compute: Callable[..., Reply], known: dict[Any, Any], order: Order, inputs: Inputs
+    ) -> Reply:
+        key = order, *(crc32_of(max(each.values(), key=torch.numel)) for each in inputs.values())
+        if self.is_on and key in known:
+            time.sleep(known[key][1])
+        else:
+            began = time.thread_time()
+            known[key] = compute(order, inputs), time.thread_time() - began
+        return known[key][0]
+
+
 def far_agents(bench: Bench) -> Iterator[Row]:
     """The agents keep to the default policy."""
     trained = Trained(bench, "mlp", AGENTS, 40_000)
@@ -101,10 +131,20 @@ def far_agents(bench: Bench) -> Iterator[Row]:
     ):
         server.start_worker()
         hosted, remote = (trained.record(server, hosted=each) for each in (True, False))
-        with running([trained.agent(server, remote, name, far) for name in trained.sites]):
-            away, here = medians(partial(erase, remote), partial(erase, hosted), runs=3)
+        agents = [trained.agent(server, remote, name, far) for name in trained.sites]
+        processors = OwnProcessors(agents)
+        erase(hosted)
+        before = seconds(partial(erase, hosted))
+        with running(agents):
+            sharing = seconds(partial(erase, remote))
+            processors.is_on = True
+            apart = seconds(partial(erase, remote))
+        here = (before + seconds(partial(erase, hosted))) / 2
     work = f"`auto` and its audit, with {AGENTS} agents at a round trip of {shown(ROUND_TRIP)}"
-    yield Row(work, shown(away), f"Hosted: {shown(here)}", away / here, at_most=3)
+    against = f"Hosted: {shown(here)}"
+    yield Row(f"{work}, all in one process", shown(sharing), against, sharing / here, at_most=3)
+    work = "The same, as if each site had a processor of its own"
+    yield Row(work, shown(apart), against, apart / here, at_most=3)
 
 
 def hung_agent(bench: Bench) -> Iterator[Row]:
@@ -125,16 +165,15 @@ def hung_agent(bench: Bench) -> Iterator[Row]:
         def beside_a_hung_job() -> float:
             request = stuck.forget(clients=["site-0"])
             wait_until(lambda: request.refresh().info.waiting_for == ["hung"])
-            erase(model)  # the worker starts a second process, once
+            erase(model)  # meanwhile, the worker's second process starts
             duration = seconds(partial(erase, model))
             assert request.refresh().state == "waiting"
             request.cancel()
-            erase(model)
             return duration
 
         threading.Thread(target=report_in, daemon=True).start()
         erase(model)
-        times = [(seconds(partial(erase, model)), beside_a_hung_job()) for _ in range(5)]
+        times = [(seconds(partial(erase, model)), beside_a_hung_job()) for _ in range(3)]
         stop.set()
     alone, beside = map(statistics.median, zip(*times, strict=True))
     work = "A request, while another model's job waits for a hung agent"
@@ -143,7 +182,7 @@ def hung_agent(bench: Bench) -> Iterator[Row]:
 
 def two_workers(bench: Bench) -> Iterator[Row]:
     """Each worker has one thread. The two services take turns, and get the same requests."""
-    trained = Trained(bench, "resnet8", 10, 12_000, rounds=8)
+    trained = Trained(bench, "cnn", 10, 20_000, rounds=8)
     with Stack() as stack, contextlib.ExitStack() as running:
         servers = [running.enter_context(bench.server(stack, threads=1)) for _ in range(2)]
         for server in (servers[0], *servers):

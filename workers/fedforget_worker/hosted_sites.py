@@ -15,6 +15,7 @@ from fedforget.ml.federation.sites.base import Inputs, Reply
 from fedforget.ml.federation.sites.local import LocalSite
 from fedforget.ml.models.network import TRAINING_PASSES, Network
 from fedforget.protocol import orders
+from fedforget.protocol.budgets import LOCAL_STEPS_COST
 from fedforget.protocol.orders import Order
 from fedforget_server.core.storage.blobs import Blob
 from fedforget_server.erasures.assignments import LeasedJob, helping
@@ -28,8 +29,7 @@ LONG_EXCHANGE = 0.3  # seconds
 LOOK_EVERY = 0.25  # seconds, for helpers that have come or gone
 LEAST_PATIENCE = 5.0  # seconds for a late helper; or as long as this worker's own share took
 TIMED_RECORDS = 128
-LOCAL_STEPS_COST = 2  # `auto` reads this many times the records when its sites take local steps
-LOCAL_EXCHANGE = 0.25  # of a round: about what one of those exchanges trains on
+LOCAL_EXCHANGE = 0.25  # of a round: about what an exchange of `auto`'s local steps trains on
 
 
 def kind_of(network: Network) -> str:
