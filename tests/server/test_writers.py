@@ -21,6 +21,20 @@ def test_a_model_records_a_round_while_another_is_being_written(real):
     assert [client.rounds for client in tiny.model.clients()] == [1, 1]
 
 
+def test_an_erasure_runs_its_course_while_another_model_is_being_written(real, tmp_path):
+    """As it is for many seconds, when a large batch is signed or purged."""
+    tiny = Tiny(real.service)
+    tiny.train("a", "b")
+    with real.backend.write("another"):
+        tiny.host("b")
+        request = tiny.model.forget(clients=["a"], method="conda").cancel().retry().wait(15)
+        request.download_report(tmp_path / "report")
+        request.promote(override_reason="for the test")
+        request.purge()
+        request.download_evidence(tmp_path / "evidence")
+    assert request.refresh().info.purged_at
+
+
 @pytest.mark.parametrize(("first", "second"), [("a", "a"), ("a", None), (None, "a")])
 def test_a_writer_waits_for_its_own_model_and_for_one_that_names_none(real, first, second):
     has_begun = threading.Event()

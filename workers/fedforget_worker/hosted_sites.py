@@ -101,7 +101,9 @@ class HostedSites:
     def _invite(self, count: int) -> None:
         if count > 0 and time.monotonic() - self._invited_at > helping.INVITATION_LASTS:
             lease, keys = self._job.lease, [each.blob_key for each in self._datasets.values()]
-            invitation = helping.Invitation(lease.job_id, lease.fence, kind_of(self._network), keys)
+            invitation = helping.Invitation(
+                lease.job_id, lease.fence, lease.model_name, kind_of(self._network), keys
+            )
             helping.invite(self._job.backend, invitation, count)
             self._invited_at = time.monotonic()
 

@@ -43,7 +43,7 @@ class Worker:
                 return
             if lease := lifecycle.claim(self.backend, model_name, self.queues):
                 self._note(lease, is_waiting=False)
-                threading.Thread(target=self._run, args=[lease, model_name], daemon=True).start()
+                threading.Thread(target=self._run, args=[lease], daemon=True).start()
                 self._wait_until_free()
 
     def watch(self, model_name: str) -> None:
@@ -104,7 +104,7 @@ class Worker:
             self._is_waiting[lease] = is_waiting
             self._changed.notify_all()
 
-    def _run(self, lease: Lease, model_name: str) -> None:
+    def _run(self, lease: Lease) -> None:
         logger.info("Job %s started", lease.job_id)
         try:
             try:
@@ -113,8 +113,8 @@ class Worker:
             except lifecycle.LeaseLostError:
                 logger.info("Job %s was cancelled, or taken over", lease.job_id)
             self.backend.blobs.clear_abandoned_scratch()
-            lifecycle.wake(self.backend, model_name)
-            self.backend.blobs.sweep(model_name=model_name)
+            lifecycle.wake(self.backend, lease.model_name)
+            self.backend.blobs.sweep(model_name=lease.model_name)
         except Exception:
             logger.exception("Job %s is left to the reconciler", lease.job_id)
         finally:
@@ -127,7 +127,7 @@ class Worker:
         renewed_at = time.monotonic()
         while not compute.has_ended(WATCH_INTERVAL):
             if self._stopping.is_set():
-                with self.backend.write() as db:
+                with self.backend.write(lease.model_name) as db:
                     lifecycle.hand_back(db, lease.job(db))
                 return
             try:

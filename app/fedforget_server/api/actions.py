@@ -12,12 +12,12 @@ from fedforget.protocol.api.requests import (
     Purge,
     UnlearnRequestOut,
 )
-from fedforget_server.access.callers import Officer, Operator
+from fedforget_server.access.callers import Caller, Officer, Operator
 from fedforget_server.api.requests import show
-from fedforget_server.core.backend import BackendDep
+from fedforget_server.core.backend import Backend, BackendDep
 from fedforget_server.core.idempotency import IdempotencyKey
 from fedforget_server.erasures import legal, lifecycle, promotion, purge, requests
-from fedforget_server.erasures.lookup import get_request
+from fedforget_server.erasures.lookup import get_request, writing
 from fedforget_server.log import notes
 
 router = APIRouter(prefix="/unlearn-requests/{request_id}", tags=["requests"])
@@ -25,16 +25,20 @@ router = APIRouter(prefix="/unlearn-requests/{request_id}", tags=["requests"])
 ACT, PROMOTE = ActionIn(), PromoteIn()  # no body means: do it
 
 
+def _show_and_wake(backend: Backend, request_id: str, caller: Caller) -> UnlearnRequestOut:
+    request = show(backend, request_id, caller)
+    lifecycle.wake(backend, request.model)
+    return request
+
+
 @router.post("/cancel")
 def cancel_request(
     request_id: Id, caller: Operator, backend: BackendDep, body: ActionIn = ACT
 ) -> UnlearnRequestOut:
     """Withdraw it, at any time before its promotion. The rest of its batch goes on."""
-    with backend.write() as db:
-        requests.cancel(db, get_request(db, request_id, caller), caller.id, dry_run=body.dry_run)
-    request = show(backend, request_id, caller)
-    lifecycle.wake(backend, request.model)
-    return request
+    with writing(backend, request_id, caller) as (db, request):
+        requests.cancel(db, request, caller.id, dry_run=body.dry_run)
+    return _show_and_wake(backend, request_id, caller)
 
 
 @router.post("/retry")
@@ -46,21 +50,17 @@ def retry_request(
     idempotency_key: IdempotencyKey = None,
 ) -> UnlearnRequestOut:
     """Run it again with its batch, from the model as it is now."""
-    with backend.write() as db:
-        requests.retry(db, request_id, caller, idempotency_key, dry_run=body.dry_run)
-    request = show(backend, request_id, caller)
-    lifecycle.wake(backend, request.model)
-    return request
+    with writing(backend, request_id, caller) as (db, request):
+        requests.retry(db, request, caller, idempotency_key, dry_run=body.dry_run)
+    return _show_and_wake(backend, request_id, caller)
 
 
 @router.post("/expedite")
 def expedite_request(request_id: Id, caller: Officer, backend: BackendDep) -> UnlearnRequestOut:
     """Mark it urgent: its batch no longer waits for the model's schedule."""
-    with backend.write() as db:
-        requests.expedite(db, get_request(db, request_id, caller), caller.id)
-    request = show(backend, request_id, caller)
-    lifecycle.wake(backend, request.model)
-    return request
+    with writing(backend, request_id, caller) as (db, request):
+        requests.expedite(db, request, caller.id)
+    return _show_and_wake(backend, request_id, caller)
 
 
 @router.post("/promote")
@@ -87,7 +87,7 @@ def extend_deadline(
 ) -> UnlearnRequestOut:
     """Refused once the deadline has passed, and if it would shorten an earlier extension."""
     model = show(backend, request_id, caller).model
-    with notes.staged(backend, model, body.reason) as reason, backend.write() as db:
+    with notes.staged(backend, model, body.reason) as reason, backend.write(model) as db:
         legal.extend(db, get_request(db, request_id), body.months, reason, caller.id)
     return show(backend, request_id, caller)
 
@@ -98,6 +98,6 @@ def set_legal_hold(
 ) -> UnlearnRequestOut:
     """While any of a model's requests is held, nothing of that model is purged."""
     model = show(backend, request_id, caller).model
-    with notes.staged(backend, model, body.reason) as reason, backend.write() as db:
+    with notes.staged(backend, model, body.reason) as reason, backend.write(model) as db:
         legal.set_hold(db, get_request(db, request_id), body.held, reason, caller.id)
     return show(backend, request_id, caller)

@@ -4,7 +4,7 @@ from fedforget.protocol.api.common import Id
 from fedforget_server.access.callers import Reader
 from fedforget_server.core.backend import BackendDep
 from fedforget_server.erasures import bundles
-from fedforget_server.erasures.lookup import get_request, record_event
+from fedforget_server.erasures.lookup import get_request, record_event, writing
 
 router = APIRouter(tags=["requests"])
 
@@ -16,8 +16,8 @@ class Zip(Response):
 @router.get("/unlearn-requests/{request_id}/evidence", response_class=Zip)
 def download_evidence(request_id: Id, caller: Reader, backend: BackendDep) -> Response:
     """The request's own events, signed; its report and receipt, if it has them; and the keys."""
-    with backend.write() as db:
-        record_event(db, caller.id, "evidence.downloaded", get_request(db, request_id, caller))
+    with writing(backend, request_id, caller) as (db, request):
+        record_event(db, caller.id, "evidence.downloaded", request)
     with backend.read() as db:
         content = bundles.of_request(backend, db, get_request(db, request_id))
     name = f'attachment; filename="evidence-{request_id}.zip"'

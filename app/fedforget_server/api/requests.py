@@ -33,6 +33,7 @@ from fedforget_server.erasures.lookup import (
     present_all,
     record_event,
     result_id,
+    writing,
 )
 from fedforget_server.erasures.reports import page
 from fedforget_server.erasures.tables.requests import UnlearnRequest
@@ -129,8 +130,8 @@ def download_result(
     frozen: WithFrozen = True,
 ) -> Response:
     """The result, whatever its verdict."""
-    with backend.write() as db:
-        checkpoint = checkpoints.get_checkpoint(db, result_id(get_request(db, request_id, caller)))
+    with writing(backend, request_id, caller) as (db, request):
+        checkpoint = checkpoints.get_checkpoint(db, result_id(request))
         file = checkpoints.record_download(db, checkpoint, caller, request_id, with_frozen=frozen)
     return transfer.send(file, checkpoint.id)
 
@@ -140,8 +141,7 @@ def get_report(
     request_id: Id, caller: Reader, backend: BackendDep, accept: Annotated[str, Header()] = ""
 ) -> Response:
     """The signed report, as a DSSE envelope; or, when HTML is asked for, a page drawn from it."""
-    with backend.write() as db:
-        request = get_request(db, request_id, caller)
+    with writing(backend, request_id, caller) as (db, request):
         result_id(request)
         record_event(db, caller.id, "report.downloaded", request, job=request.job_id)
         envelope = request.report.envelope if request.report else {}

@@ -13,7 +13,7 @@ from fedforget_server.core.polling import Wait, poll
 from fedforget_server.core.storage.transfers import GIVES_TENSORS, TAKES_TENSORS, TransferDep
 from fedforget_server.core.storage.weights import largest_upload
 from fedforget_server.erasures import lifecycle
-from fedforget_server.erasures.lookup import get_request
+from fedforget_server.erasures.lookup import get_request, writing
 from fedforget_server.erasures.pipeline import rounds, runs
 from fedforget_server.registry.models import get_model
 
@@ -82,8 +82,7 @@ def finish_run(
     body: FinishIn = FinishIn(),  # noqa: B008 - FastAPI copies it
 ) -> RunOut | None:
     """Have the latest round's result audited and signed."""
-    with backend.write() as db:
-        request = get_request(db, request_id, caller)
+    with writing(backend, request_id, caller) as (db, request):
         runs.finish(db, request, caller.id, early=body.early)
     lifecycle.wake(backend, request.model_name)
     return _show(backend, request_id, caller)

@@ -95,7 +95,7 @@ def _bind(
 ) -> dict[str, Fault]:
     """A hosted site has been searched already, and has no answer."""
     faults = {}
-    with backend.write() as db:
+    with backend.write(lease.model_name) as db:
         model_name = lease.job(db).model_name
         [client] = clients.require(db, model_name, [name])
         for row in exclusions.in_force_from(db, model_name, min(answers)):
@@ -122,7 +122,7 @@ def _bind(
 
 def _fail_the_faulty(backend: Backend, lease: Lease, faults: dict[str, Fault]) -> str | None:
     """The error of the job itself, if it is left with nothing else to do."""
-    with backend.write() as db:
+    with backend.write(lease.model_name) as db:
         job = lease.job(db)
         for request in lookup.unpromoted(db, job.model_name, lookup.WITH_EXCLUSIONS):
             fault = faults.get(request.id)

@@ -34,13 +34,14 @@ LONGEST_IDLE = 60.0
 class Invitation:
     job_id: str
     fence: int
+    model_name: str
     kind: str  # a hash of the device, the versions and the recipe, which a helper has to share
     datasets: list[str]  # the keys of their objects
     queues: Sequence[str] = ()  # of the worker that took it
 
     @property
     def lease(self) -> Lease:
-        return Lease(self.job_id, self.fence)
+        return Lease(self.job_id, self.fence, self.model_name)
 
 
 @dataclass(frozen=True)

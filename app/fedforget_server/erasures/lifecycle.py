@@ -36,6 +36,7 @@ class LeaseLostError(FedforgetError):
 class Lease:
     job_id: str
     fence: int
+    model_name: str
     is_a_check: bool = False
 
     def job(self, db: Session) -> Job:
@@ -96,7 +97,7 @@ def next_in_line(db: Session, model_name: str) -> Job | None:
 
 
 def claim(backend: Backend, model_name: str, queues: Collection[str] = QUEUES) -> Lease | None:
-    with backend.write() as db:
+    with backend.write(model_name) as db:
         job = next_in_line(db, model_name)
         if job is None or job.queue not in queues:
             return None
@@ -104,7 +105,7 @@ def claim(backend: Backend, model_name: str, queues: Collection[str] = QUEUES) -
         job.started_at, job.scheduled_for = job.started_at or now(), None
         job.deadline = now() + timedelta(seconds=backend.settings.lease_seconds)
         _record(db, job, "job.started", attempt=job.tries)
-        return Lease(job.id, job.fence, is_a_check=job.request_id is None)
+        return Lease(job.id, job.fence, model_name, is_a_check=job.request_id is None)
 
 
 def _record(db: Session, job: Job, action: str, **details: int) -> None:
@@ -112,7 +113,7 @@ def _record(db: Session, job: Job, action: str, **details: int) -> None:
 
 
 def renew(backend: Backend, lease: Lease) -> None:
-    with backend.write() as db:
+    with backend.write(lease.model_name) as db:
         if not (job := lease.job(db)).is_parked:
             job.deadline = now() + timedelta(seconds=backend.settings.lease_seconds)
 
@@ -120,7 +121,7 @@ def renew(backend: Backend, lease: Lease) -> None:
 def record_failure(
     backend: Backend, lease: Lease, cause: str, *, may_pass: bool, lacked_memory: bool
 ) -> None:
-    with backend.write() as db:
+    with backend.write(lease.model_name) as db:
         job = lease.job(db)
         job.memory_failures += lacked_memory
         (retry_later if may_pass else fail)(db, job, cause)

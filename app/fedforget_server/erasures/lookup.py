@@ -1,6 +1,7 @@
 """Finding a request, showing it, and logging what happens to it."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from sqlalchemy import Select, bindparam, select
@@ -39,6 +40,17 @@ def get_request(db: Session, request_id: str, caller: Caller | None = None) -> U
     if caller:
         caller.check_model(request.model_name)
     return request
+
+
+@contextlib.contextmanager
+def writing(
+    backend: Backend, request_id: str, caller: Caller | None = None
+) -> Iterator[tuple[Session, UnlearnRequest]]:
+    """A write transaction that holds up only the request's own model."""
+    with backend.read() as db:
+        model_name = get_request(db, request_id, caller).model_name
+    with backend.write(model_name) as db:
+        yield db, get_request(db, request_id)
 
 
 def visible_to(caller: Caller) -> Select[UnlearnRequest]:

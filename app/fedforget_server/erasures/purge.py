@@ -18,7 +18,13 @@ from fedforget_server.core.storage import tensor_files
 from fedforget_server.core.storage.blobs import Blob, Workspace, discard, keep
 from fedforget_server.erasures import hosted_records, receipts
 from fedforget_server.erasures.inventory import Stock
-from fedforget_server.erasures.lookup import WITH_EXCLUSIONS, batch_of, get_request, record_events
+from fedforget_server.erasures.lookup import (
+    WITH_EXCLUSIONS,
+    batch_of,
+    get_request,
+    record_events,
+    writing,
+)
 from fedforget_server.erasures.tables.jobs import LEASED, Job
 from fedforget_server.erasures.tables.requests import UnlearnRequest
 from fedforget_server.registry import datasets, history, sums
@@ -59,8 +65,8 @@ def _batch(db: Session, request: UnlearnRequest) -> list[UnlearnRequest]:
 
 
 def _finish(backend: Backend, request_id: str, actor: str) -> Purge:
-    with backend.write() as db:
-        request, moment = get_request(db, request_id), now()
+    with writing(backend, request_id) as (db, request):
+        moment = now()
         if request.purged_at is None:
             begun = [each for each in _batch(db, request) if each.purge_record]
             for each in begun:
@@ -123,7 +129,7 @@ def _let_go(
             sums.add_stored(space, row.blob, arrays)
         blob = space.stage(tensor_files.write(arrays, space.new_file())) if rows else None
         totals[segment_id] = blob, sum(row.rounds for row in rows)
-    with backend.write() as db:
+    with backend.write(model.name) as db:
         _check_allowed(db, request := get_request(db, request_id))
         batch = _batch(db, request)
         stock = Stock(db, get_model(db, model.name), batch)

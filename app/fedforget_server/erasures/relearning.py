@@ -77,7 +77,7 @@ def next_watch(backend: Backend, model_name: str) -> Watch | None:
 
 def note(backend: Backend, watch: Watch, relearned: Collection[str] | None) -> None:
     """`relearned` are the requests whose signs the head shows; None if it could not be measured."""
-    with backend.write() as db:
+    with backend.write(watch.model.name) as db:
         get_model(db, watch.model.name).watched_checkpoint_id = watch.head.id
         if relearned is None:
             log.record(db, log.SERVICE, "model.watch-failed", model=watch.model.name)

@@ -37,7 +37,6 @@ from fedforget_server.erasures import (
 from fedforget_server.erasures.lookup import (
     WITH_EXCLUSIONS,
     batch_of,
-    get_request,
     record_event,
     record_events,
 )
@@ -261,15 +260,14 @@ def expedite(db: Session, request: UnlearnRequest, actor: str) -> None:
         record_event(db, actor, "request.expedited", request, job=request.job_id)
 
 
-def retry(db: Session, request_id: str, caller: Caller, key: str | None, *, dry_run: bool) -> None:
+def retry(
+    db: Session, request: UnlearnRequest, caller: Caller, key: str | None, *, dry_run: bool
+) -> None:
     """Run it again at once, from the model as it is now.
 
     What is open of its batch goes with it, unless it was cancelled.
     """
-    request, attempt = (
-        get_request(db, request_id, caller),
-        IdempotentCall(caller.id, key, request_id),
-    )
+    attempt = IdempotentCall(caller.id, key, request.id)
     if attempt.made_before(db):
         return
     _check_not_promoted(request, "run again")

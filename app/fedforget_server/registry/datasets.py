@@ -68,7 +68,7 @@ def store(
     if role == "client" and earlier:
         _refuse_unrecognisable_rows(backend, model, earlier, index, in_force)
     blob = upload.space.stage(upload)
-    with backend.write() as db:
+    with backend.write(model.name) as db:
         exclusions.check_no_purge_is_unfinished(db, model.name)
         purged = {row.id for row in exclusions.in_force(db, model.name) if row.purge}
         if any(row.id in purged and not row.purge for row in in_force):
@@ -106,7 +106,7 @@ def bind_exclusions(backend: Backend, model: Model) -> None:
     if found := {
         n: binding for n, binding in found.items() if binding.marks or binding.has_subjects
     }:
-        with backend.write() as db:
+        with backend.write(model.name) as db:
             for row in exclusions.in_force_from(db, model.name, min(found)):
                 if row.id in found:
                     exclusions.bind(row, found[row.id])

@@ -25,7 +25,7 @@ from fedforget_server.registry.tables.models import Model
 
 def stage_result(backend: Backend, model: Model, request_id: str, upload: Upload) -> None:
     blob = upload.space.stage(checkpoints.as_registered(upload, model, "The round's result"))
-    with backend.write() as db:
+    with backend.write(model.name) as db:
         request = get_request(db, request_id)
         runs.require_open(db, request).staged_sha256 = upload.sha256
         runs.keep_weights(db, request.job, "staged", blob)
@@ -45,7 +45,7 @@ def commit(backend: Backend, request_id: str, number: int, body: RunRoundIn, act
         )
     if not body.trust_base:
         _check_continuity(backend, model, number, blobs, had_the_data)
-    with backend.write() as db:
+    with backend.write(model.name) as db:
         request = get_request(db, request_id)
         if _is_repeated(db, request, number, body):
             return
