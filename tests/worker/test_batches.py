@@ -20,6 +20,7 @@ from fedforget_server.erasures.tables.jobs import Job
 from fedforget_worker import execution
 from tests.support.agents import agent_for, serving
 from tests.support.checks import refused
+from tests.support.federation import unique_name
 
 ANYWAY = {"override_reason": "for the test"}
 RETRAIN = {"method": "retrain", "parameters": {"rounds": 1}}
@@ -97,6 +98,56 @@ def test_each_request_of_a_batch_has_its_own_verdict_report_and_receipt(
     (key := tmp_path / "key.pem").write_text(server.service.signing_keys())
     bundle, head = alone.download_evidence(tmp_path / "b"), model.download_head(tmp_path / "w")
     assert verify_file(bundle, key, checkpoint=head).verdict == "passed"
+
+
+def test_a_report_claims_no_test_and_no_gap_that_was_of_anothers_data(server, federation):
+    """The registered weights are trained, so the audit tests whether they are clean."""
+    clients, ids = federation.clients, federation.ids
+    start = federation.train(federation.start, {"lyon": clients["lyon"]}, 3)[-1][1]
+    model = server.service.register_model(
+        unique_name(),
+        federation.network.load(start),
+        architecture=federation.network.spec.architecture,
+        input_shape=federation.network.spec.input_shape,
+        clean_start=True,
+    )
+    for name, records in clients.items():
+        model.upload_dataset(name, records.inputs, records.labels, ids[name])
+    model.upload_holdout(federation.test.inputs, federation.test.labels)
+
+    def reports_on(*cases):
+        named = [{"client": client, "ids": ids[client][rows]} for client, rows in cases]
+        filed = [filing.request for filing in model.forget_all(named, **RETRAIN)]
+        server.run_next_job(model)
+        return [request.report() for request in filed]
+
+    reports = reports_on(("turin", slice(1)), ("turin", slice(1, 40)), ("graz", slice(40)))
+    starts = [a for each in reports for a in each["assumptions"] if a["name"] == "clean-start"]
+    assert [each["status"] for each in starts] == ["trusted", "trusted", "tested"]
+    tested, _ = reports_on(("graz", slice(40)), ("oslo", slice(1)))
+    assert tested["checks"]
+    [gap] = [each["why"] for each in tested["not_run"] if "too few" in each["why"]]
+    assert gap.endswith(parts.MAY_BE_OF_ANOTHERS)
+
+
+def test_a_receipt_counts_no_copies_of_the_records_of_a_request_that_stays_open(server, federation):
+    model, test = federation.record(server.service), federation.test
+    graz, lyon = federation.clients["graz"], federation.clients["lyon"][:10]
+    inputs, labels = torch.cat([graz.inputs, lyon.inputs]), torch.cat([graz.labels, lyon.labels])
+    model.upload_dataset("graz", inputs, labels)
+    model.upload_holdout(
+        torch.cat([test.inputs, lyon.inputs]), torch.cat([test.labels, lyon.labels])
+    )
+    cases = [{"client": name, "ids": federation.ids[name][:10]} for name in ("turin", "lyon")]
+    filings = model.forget_all(cases, method="retrain", parameters={"tolerance": 0.2})
+    clean = filings[0].request
+    server.run_next_job(model)
+
+    assert clean.promote().requests == [clean.id]
+    in_all = {items.kind: items.count for items in clean.purge().destroyed_in_all}
+    assert in_all["copies in the hold-out and probes"] == 10  # they might have been its own
+    assert "copies in the hold-out and probes" not in destroyed(server, clean)
+    assert "were copies" not in json.dumps(clean.report())
 
 
 def test_a_bad_id_at_a_remote_site_fails_alone_and_may_be_cancelled(server, tiny, model):
@@ -254,6 +305,15 @@ def test_a_file_of_cases_is_filed_once_and_a_bad_one_stops_no_other(server, mode
     again, mended = model.forget_all(cases, client="a", method="retrain")
     assert (again.request.id, again.is_new, mended.is_new) == (good["id"], False, True)
     assert lifecycle.claim(server.backend, model.name).job_id == mended.request.job_id
+
+
+def test_a_case_for_every_site_is_no_repeat_of_one_for_a_single_site(model):
+    for client in "abc":
+        people = [f"{client}{row}" for row in range(12)]
+        model.upload_dataset(client, torch.randn(12, 4), torch.arange(12) % 3, subjects=people)
+    cases = [{"client": "a"}, {}, {}]
+    narrow, wide, again = model.forget_all(cases, subjects=["a1"], reference="A", **RETRAIN)
+    assert narrow.request.id != wide.request.id == again.request.id
 
 
 def test_filing_reads_nothing_more_for_the_requests_before_it(server, tiny, model):

@@ -25,8 +25,11 @@ def assumptions_of(
     if federation.census:
         yield _of_own_data(plan, federation)
     if holdout_copies is not None:
-        count = holdout_copies if len(assignment.audited) == 1 else "Some"  # others' are not told
-        note = f"{count} of its records were copies of those to forget, and were left out."
+        note = (
+            f"{holdout_copies} of its records were copies of those to forget, and were left out."
+            if len(assignment.audited) == 1
+            else "Any copies in it of this or another request's records were left out."
+        )
         yield replace(assumptions.HOLDOUT, note=note if holdout_copies else "")
     if assignment.upload and any(row.promoted_checkpoint_id for row in plan.exclusions):
         note = "That can no longer be tested. Retraining here would settle it."

@@ -52,9 +52,12 @@ def _outcome(case: Case) -> Iterator[str]:
             "which that site has to replace. [Say whether they have.]"
         )
     if request.relearned_at:
+        # A probe is the model's, so nothing says which request of a batch it is about.
+        is_shared = case.report and case.report["scope"].get("other_requests_audited")
         yield (
-            f"On {_day(request.relearned_at)} a check found that later training had brought the "
-            "data back into the model. [Say what will be done.]"
+            f"On {_day(request.relearned_at)} a check found that later training "
+            f"{'may have' if is_shared else 'had'} brought the data back into the model. "
+            "[Say what will be done.]"
         )
     if case.readmitted:
         yield "Since then, data from the same source has been allowed into training again."

@@ -1,7 +1,7 @@
 """Writing a model's data sets again without a batch's records, one at a time and in pieces."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -31,24 +31,21 @@ def rewrite(
     model: Model,
     batch: Sequence[UnlearnRequest],
     datasets: Sequence[Dataset],
-    found_by_sites: set[str],
+    found_by_sites: Mapping[str | None, set[str]],
     *,
     dry_run: bool,
 ) -> Rewritten:
     """`datasets` begins with the clients'. The rest are searched for copies of their records."""
     done, scopes = Rewritten(), {request.id: request.scope for request in batch}
-    copies = {request.id: _marks_of_copies(request) for request in batch}
-    if len(batch) == 1:  # in a larger one, the sites did not say whose these are
-        copies[batch[0].id] |= found_by_sites
+    copies = {r.id: _marks_of_copies(r).union(found_by_sites.get(r.id, ())) for r in batch}
+    anyones = Selection(marks=frozenset().union(*found_by_sites.values()))
     has_unseen_sets = any(dataset.role != "client" for dataset in datasets)
     for dataset in datasets:
         is_hosted = dataset.role == "client"
         with space.open(dataset.blob) as path:
             file = RecordsFile(path, model.spec)
             index = file.index(model.id_key)
-            goes = file.selected(
-                Selection(marks=frozenset(() if is_hosted else found_by_sites)), index
-            )
+            goes = file.selected(Selection() if is_hosted else anyones, index)
             for request_id, scope in scopes.items():
                 own = (
                     scope.at(dataset.name)

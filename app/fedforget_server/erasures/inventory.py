@@ -123,13 +123,18 @@ class Stock:
             found.update(*(self._naming[thing] for thing in things))
         return [self._requests[each] for each in found]
 
-    def copies(self) -> set[str]:
-        """Fingerprints of the data that sites found in the hold-out or a probe."""
-        theirs, found = {each.id for each in self.whole.requests}, set[str]()
+    def copies(self) -> dict[str | None, set[str]]:
+        """Fingerprints of the data that sites found in the hold-out or a probe, by request.
+
+        They are under None if their job audited several, since a site does not say whose they are.
+        """
+        theirs = {each.id for each in self.whole.requests}
+        found = defaultdict[str | None, set[str]](set)
         of_model = select(Job.copies).filter_by(model_name=self.model.name)
         jobs = of_model.add_columns(Job.audited, Job.request_id)
         for copies, audited, first in self._db.execute(jobs):
-            found.update(copies if first in theirs or theirs.intersection(audited) else ())
+            if theirs.intersection(owners := audited or [first]):
+                found[owners[0] if len(owners) == 1 else None].update(copies)
         return found
 
     def notes(self, leavers: Collection[str]) -> list[EventNote]:

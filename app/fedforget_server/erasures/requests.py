@@ -190,7 +190,7 @@ def _twin_of(db: Session, draft: UnlearnRequest) -> str | None:
     """A request that stands, with the same reference, date and data."""
     if draft.reference is None:
         return None
-    same = ("model_name", "reference", "received_on", "scope_digest")
+    same = ("model_name", "reference", "received_on", "scope_digest", "is_for_every_site")
     query = select(UnlearnRequest.id).filter_by(**{name: getattr(draft, name) for name in same})
     return db.scalar(query.filter_by(cancelled=False).limit(1))
 

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from fedforget.protocol.assumptions import CLEAN_START
 from fedforget.protocol.findings import Assumption, NotRun, Verdict
 
 Work = dict[str, Any]  # what a job did and found, as a report has it
@@ -18,6 +19,8 @@ TESTED_TOGETHER = (
     "could have been missed. Retraining would settle it."
 )
 MAY_BE_ANOTHERS = "The job audited other requests' data too, and the cause may lie there."
+MAY_BE_OF_ANOTHERS = "That may be so only of another request's data."
+NOT_TESTED_ALONE = "No test of them was run on this request's data alone."
 NOT_SHOWN = NotRun(
     "membership tests of this request's records alone",
     "They were tested together with other requests' at the same site. Those figures are not shown.",
@@ -83,7 +86,7 @@ def work_for(work: Work, part: Part, classes: Collection[str]) -> Work:
     verdict, reasons = verdict_of(work, part)
     assumptions = [*work.get("assumptions", ()), *map(asdict, part.assumptions)]
     own = work | {"verdict": verdict, "reasons": reasons, "assumptions": assumptions}
-    return own if part.is_all else own | _without_the_others(work, part, classes)
+    return own if part.is_all else own | _without_the_others(own, part, classes)
 
 
 def _without_the_others(work: Work, part: Part, classes: Collection[str]) -> Work:
@@ -93,6 +96,20 @@ def _without_the_others(work: Work, part: Part, classes: Collection[str]) -> Wor
 
     def is_shown(step: dict[str, Any]) -> bool:
         return "client" not in step or step["client"] in part.tested_alone
+
+    checks = list(filter(is_its_own, work["checks"]))
+    has_tested_the_start = not part.is_pooled and any(c["subject_kind"] == "start" for c in checks)
+
+    def as_assumed(assumption: dict[str, Any]) -> dict[str, Any]:
+        is_claimed = (assumption["name"], assumption["status"]) == (CLEAN_START.name, "tested")
+        if is_claimed and not has_tested_the_start:
+            return assumption | {"status": "trusted", "note": NOT_TESTED_ALONE}
+        return assumption
+
+    def as_skipped(skipped: dict[str, Any]) -> dict[str, Any]:
+        if skipped["test"].startswith("membership"):
+            return skipped | {"why": f"{skipped['why']} {MAY_BE_OF_ANOTHERS}"}
+        return skipped
 
     by_client = work["accuracy"]["forgotten_by_client"]
     by_client = {site: by_client[site] for site in part.tested_alone if site in by_client}
@@ -105,9 +122,10 @@ def _without_the_others(work: Work, part: Part, classes: Collection[str]) -> Wor
         for site, orders in work["sites"]["asked_for"].items()
     }
     return {
-        "checks": list(filter(is_its_own, work["checks"])),
+        "checks": checks,
+        "assumptions": list(map(as_assumed, work["assumptions"])),
         "accuracy": work["accuracy"] | {"forgotten": forgotten, "forgotten_by_client": by_client},
         "steps": [step if is_shown(step) else {"step": step["step"]} for step in work["steps"]],
         "sites": work["sites"] | {"asked_for": asked_for},
-        "not_run": [asdict(NOT_SHOWN)] * part.is_pooled + work["not_run"],
+        "not_run": [asdict(NOT_SHOWN)] * part.is_pooled + list(map(as_skipped, work["not_run"])),
     }
