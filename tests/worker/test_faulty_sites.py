@@ -218,6 +218,25 @@ def test_one_passing_error_at_a_site_does_not_fail_the_job(server, model, federa
     assert request.report()["sites"]["absent"] == []
 
 
+def test_a_repeated_order_leaves_out_what_was_excluded_since_its_first_try(
+    server, model, federation
+):
+    excluded = []
+
+    def fails_once(order):
+        if order.op == "train":
+            excluded.append(len(order.exclude.marks))
+            if len(excluded) == 1:
+                model.forget(client="oslo", ids=[0], **ROUNDS)
+                return True
+        return False
+
+    agent = agent_for(server, model, "oslo", federation.clients["oslo"])
+    with serving(failing(agent, fails_once)):
+        server.finish(model, clients=["lyon"], **ROUNDS)
+    assert excluded[:2] == [0, 1]
+
+
 def saved_progress(server, model):
     with server.backend.read() as db:
         return db.scalars(select(Artifact).filter_by(model_name=model.name, kind="progress")).all()

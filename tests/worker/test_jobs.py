@@ -136,6 +136,17 @@ def test_out_of_memory_is_retried_with_smaller_batches(server, tiny, monkeypatch
     assert state == "succeeded" or "out of memory" in request.info.error
 
 
+def test_a_helper_that_is_killed_leaves_no_copy_of_records(server, monkeypatch, tmp_path):
+    """A purge cannot reach a worker's disk."""
+    monkeypatch.setattr(tasks, "GRACE", 0)
+    monkeypatch.setattr(server.backend.blobs, "scratch_root", tmp_path)
+    (left := tmp_path / "work_of_a_killed_process").mkdir()
+    worker = tasks.Worker(server.backend, lifecycle.QUEUES)
+    worker.processes.stop_starting()
+    worker._compute("a model", is_needless=lambda: True)
+    assert not left.exists()
+
+
 def test_recovery_can_follow_conda(server, federation, tmp_path):
     model, results = federation.record(server.service), []
     for rounds in (0, 5):

@@ -93,7 +93,7 @@ class Dispatcher:
             if not (answer.may_pass and pauses):
                 raise FedforgetError(f'Site "{sent.client}" could not do its part: {answer.error}')
             time.sleep(pauses.pop(0))
-            sent = replace(sent, id=new_id("work"))
+            sent = replace(sent, id=new_id("work"), first_sent_at=work.created_at)
             self._orders.send([sent])
         raise SiteAbsentError(sent.client)
 

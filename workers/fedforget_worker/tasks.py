@@ -71,12 +71,15 @@ class Worker:
 
     def _compute(self, work: Work, is_needless: Callable[[], bool] = bool) -> Failure | None:
         """For work that holds no lease. Once it is needless, it has a moment to end by itself."""
-        with self.processes.lent() as compute:
-            compute.begin(work)
-            while not compute.has_ended(WATCH_INTERVAL):
-                if self._stopping.is_set() or (is_needless() and not compute.has_ended(GRACE)):
-                    return None
-            return compute.failure()
+        try:
+            with self.processes.lent() as compute:
+                compute.begin(work)
+                while not compute.has_ended(WATCH_INTERVAL):
+                    if self._stopping.is_set() or (is_needless() and not compute.has_ended(GRACE)):
+                        return None
+                return compute.failure()
+        finally:  # a killed process leaves its copies of records, where no purge reaches
+            self.backend.blobs.clear_abandoned_scratch()
 
     def stop(self) -> None:
         """Returns once each job has been handed back."""
@@ -162,6 +165,7 @@ def running(
 ) -> Iterator[threading.Thread]:
     """A Celery worker in a thread. On the way out, it hands back the jobs that it had."""
     worker, app = Worker(backend, queues), backend.celery
+    backend.blobs.clear_abandoned_scratch()
 
     def run_jobs(model_name: str) -> None:
         worker.run_jobs(model_name)

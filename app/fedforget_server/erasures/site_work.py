@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -31,6 +32,7 @@ class Outgoing:
     inputs: Mapping[str, Blob]
     id: str
     helper_id: str | None = None
+    first_sent_at: datetime | None = None  # of a repeat: it gets what was excluded since then
 
 
 class SiteOrders:
@@ -57,6 +59,7 @@ class SiteOrders:
                     model_name=job.model_name,
                     client=each.client,
                     helper_id=each.helper_id,
+                    created_at=each.first_sent_at or now(),
                     order=orders.ORDER.dump_python(each.order, mode="json"),
                     inputs={n: {"key": b.key, "sha256": b.sha256} for n, b in each.inputs.items()},
                 )
