@@ -130,7 +130,9 @@ def test_a_report_claims_no_test_and_no_gap_that_was_of_anothers_data(server, fe
     assert gap.endswith(parts.MAY_BE_OF_ANOTHERS)
 
 
-def test_a_receipt_counts_no_copies_of_the_records_of_a_request_that_stays_open(server, federation):
+@pytest.fixture
+def clean_and_copied(server, federation):
+    """A batch of two. Another site and the hold-out have copies of the second one's records."""
     model, test = federation.record(server.service), federation.test
     graz, lyon = federation.clients["graz"], federation.clients["lyon"][:10]
     inputs, labels = torch.cat([graz.inputs, lyon.inputs]), torch.cat([graz.labels, lyon.labels])
@@ -140,9 +142,22 @@ def test_a_receipt_counts_no_copies_of_the_records_of_a_request_that_stays_open(
     )
     cases = [{"client": name, "ids": federation.ids[name][:10]} for name in ("turin", "lyon")]
     filings = model.forget_all(cases, method="retrain", parameters={"tolerance": 0.2})
-    clean = filings[0].request
     server.run_next_job(model)
+    return [filing.request for filing in filings]
 
+
+def test_the_reason_for_overriding_one_request_is_not_told_of_another(server, clean_and_copied):
+    clean, copied = clean_and_copied
+    assert copied.promote(override_reason="Mrs Ito agrees").requests == [clean.id, copied.id]
+    events = server.service.audit_log(model=clean.info.model, action="request.promoted")
+    assert [(e.details["overridden"], e.note) for e in events] == [
+        (False, None),
+        (True, "Mrs Ito agrees"),
+    ]
+
+
+def test_a_receipt_counts_no_copies_of_a_request_that_stays_open(server, clean_and_copied):
+    clean, _ = clean_and_copied
     assert clean.promote().requests == [clean.id]
     in_all = {items.kind: items.count for items in clean.purge().destroyed_in_all}
     assert in_all["copies in the hold-out and probes"] == 10  # they might have been its own

@@ -1,5 +1,6 @@
 """Making a request's result the model's head."""
 
+from itertools import groupby
 from typing import NamedTuple
 
 from sqlalchemy import func, select
@@ -201,14 +202,18 @@ def switch(
         }
         builds_on_a_doubt = any(job.verdict != "passed" for job in by_job)
         overridden = {each.request.id for each in (carried if builds_on_a_doubt else unproven)}
-        record_events(
-            db,
-            actor,
-            "request.promoted",
-            [each.request for each in carried],
-            lambda each: details | {"overridden": each.id in overridden},
-            note,
-        )
+        # The reason may name a person, so it goes only to the requests that it is about.
+        for is_about_it, some in groupby(
+            (each.request for each in carried), lambda r: r is request or r.id in overridden
+        ):
+            record_events(
+                db,
+                actor,
+                "request.promoted",
+                list(some),
+                lambda each: details | {"overridden": each.id in overridden},
+                note if is_about_it else None,
+            )
         for job, requests in by_job.items():
             signing.sign(backend, db, lineage, job, requests, is_their_job=False)
     return Promotion(
