@@ -26,7 +26,9 @@ HEADINGS = {
     "urgent": r"urgent",
 }
 # Any other column is refused: unread, it might have narrowed a case to one site, or dated it.
-NOT_READ = rf"({PERSON}|first|last|full|sur)?name|email|phone|notes?|comments?|status|due(on|date)?"
+NOT_READ = (
+    rf"({PERSON}|first|last|full|sur)?name|email|phone|(note|comment|remark)s?|status|due(on|date)?"
+)
 YES, NO = {"yes", "y", "true", "1", "x", "urgent"}, {"", "no", "n", "false", "0"}
 LONGEST = {
     "reference": 128,

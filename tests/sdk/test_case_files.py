@@ -30,7 +30,7 @@ def test_rows_with_one_reference_are_one_case(read):
         {"client": "oslo", "ids": ["r-1", "r-2"], "reference": "DSR/2"}
         | {"received_on": date(2027, 1, 5)},
     ]
-    assert len(read("subject\np-1\np-2\n")) == 2
+    assert len(read("subject,Remarks\np-1,by phone\np-2,\n")) == 2
     assert read("reference,client\nC-1,oslo\n") == [{"clients": ["oslo"], "reference": "C-1"}]
 
 
