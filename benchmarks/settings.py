@@ -57,7 +57,7 @@ SETTINGS = {
         poisoned_share=0,
     ),
     "table": _well_trained(
-        *("table", "risk_model", 8, 3.0, 40, Training("adamw", 3e-3, 0, 0.01, 128)),
+        *("table", "risk_model", 8, 3.0, 40, Training("sgd", 0.6, 0.9, 1e-4, 128)),
         poisoned_share=0,
         task="binary",
     ),

@@ -14,6 +14,7 @@ from fedforget.protocol.findings import Accuracy, ByModel, Check
 from fedforget.protocol.orders import FEWEST_SCORED
 from fedforget.protocol.scope import Selection
 
+MOST_SHOWN = 1000
 NO_HOLDOUT = "There is no hold-out to compare with. Upload one, or retrain."
 NO_SITES = "Too few remaining sites took part to train a reference. Add sites, or retrain."
 NO_RECORDS = "The records to forget were out of reach. Upload them or start their site, or retrain."
@@ -134,9 +135,12 @@ class Evidence:
         rule = rules.probe_rule(scores, 1 / spec.num_classes if spec.has_classes else 0)
         self.checks.append(Subject("probe", name).judged("probe", scores, rule))
 
-    def accuracy(self) -> Accuracy:
+    def accuracy(self, *, exact: bool) -> Accuracy:
+        """These figures are only shown. An edit's get more records, as it may harm one site."""
         federation, task = self.federation, self.network.task
-        most = int(min(MOST_SCORED, max(federation.round_examples / 3, 100)))
+        most = int(
+            min(MOST_SHOWN if exact else MOST_SCORED, max(federation.round_examples / 3, 100))
+        )
         retained = federation.retained_quality(self.pair, most)
         test = {name: e for name, each in self.scored.items() if (e := task.estimate(each))}
         by_class: dict[str, ByModel] = {}

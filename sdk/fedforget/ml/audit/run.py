@@ -71,7 +71,7 @@ def audit(
             evidence.test_probe(name, probe)
         if exact:
             evidence.checks = list(map(rules.without_need_of_relapse, evidence.checks))
-        accuracy = evidence.accuracy()
+        accuracy = evidence.accuracy(exact=exact)
         yardstick = Yardstick(federation, job.original, holdout, tolerance)
         kept = yardstick.judge(result, evidence.scored, control if exact else None)
         assumed, of_the_start = _assumptions(job, ledger, holdout, probes, exact)
