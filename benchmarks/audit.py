@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.documents import DOCS, table, write_block
+from benchmarks.documents import table
 from benchmarks.federations import Case, cached
 from benchmarks.placebos import placebos
 from fedforget.ml.audit.rules import PROOFS
@@ -75,7 +75,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data-dir", type=Path, required=True)
     parser.add_argument("--cache-dir", type=Path, default=Path(".benchmark-cache"))
-    parser.add_argument("--only", nargs="+", choices=CASES, help="prints, and writes no docs")
+    parser.add_argument("--only", nargs="+", choices=CASES)
     parser.add_argument("--threads", type=int, default=1)
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
@@ -87,10 +87,7 @@ def main() -> None:
         tally(retrained, {"scenario": "Retrained without", "signal": "Signal in the original"}),
         f"The dearest audit cost {max(row['rounds'] for row in rows):.2f} rounds of training.\n",
     ]
-    if options.only:
-        print(*parts, sep="\n")
-    else:
-        write_block(DOCS / "benchmarks.md", "audit", "\n".join(parts))
+    print(*parts, sep="\n")
 
 
 if __name__ == "__main__":

@@ -24,15 +24,17 @@ from fedforget.protocol.findings import Findings
 from fedforget.protocol.parameters import PARAMETERS, CondaParameters, FedcareParameters
 
 CLIENT, METHODS = "poisoned-client", {"fedcare": "FedCARE", "conda": "ConDa"}
-SMALL = [
+AUDITED = [
+    ("fashion-batchnorm", 1),
     *[("digits", seed) for seed in (1, 2, 3)],
     *[("digits-centre", seed) for seed in (4, 5, 6)],
-    *[("digits-stripes", seed) for seed in (7, 8, 9)],
-    *[("breast-cancer", seed) for seed in (1, 2, 3, 4, 5, 6)],
-    ("digits-batchnorm", 1),
+    ("digits-stripes", 7),
+    *[("breast-cancer", seed) for seed in (1, 2, 3)],
 ]
-AUDITED = [("fashion-batchnorm", 1), *SMALL]
-EDITED = [("cifar", 1), ("fashion-batchnorm", 1), ("digits-batchnorm", 1), *SMALL[:9:2], SMALL[9]]
+EDITED = [
+    *[("cifar", 1), ("fashion-batchnorm", 1), ("digits", 1), ("digits", 3), ("digits-centre", 5)],
+    *[("digits-stripes", 7), ("digits-stripes", 9), ("breast-cancer", 1)],
+]
 RETRAININGS, LATER_ROUNDS = 2, 5
 ACCURACY_SLACK, BACKDOOR_SLACK = 2, 5
 DEPTHS = (0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5, 0.6, 0.8, 1.0)

@@ -71,7 +71,7 @@ class Case:
         train, test = sources.load(self.setting.source, data_dir)
         train = self._placed(train.sample(self.setting.most_records, seeded(seed)))
         # The service gets the hold-out. Figures come from test records that it never had.
-        unseen = self._placed(test.sample(self.setting.most_tested, seeded(1)))
+        unseen = self._placed(test.sample(len(test), seeded(1)))
         self.holdout, self.test = unseen[: len(unseen) // 2], unseen[len(unseen) // 2 :]
         if len(unseen) < FEWEST_TO_HALVE:
             self.holdout = self.test = unseen

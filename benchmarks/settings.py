@@ -18,7 +18,6 @@ class Setting:
     training: Training
     most_records: int = 60_000
     clients_a_round: int | None = None  # default: all
-    most_tested: int = 20_000
     zoom: int = 1  # images are this many times larger on each side
     has_cosine_schedule: bool = False
     has_clean_start: bool = False
@@ -80,8 +79,3 @@ for name in ("cifar", "fashion-batchnorm", "digits"):
     SETTINGS[f"{name}-clean"] = replace(usual, poisoned_share=0)
     SETTINGS[f"{name}-canaries"] = replace(usual, poisoned_share=0, has_canaries=True)
 SETTINGS["table-long"] = replace(SETTINGS["table"], rounds=200)
-for name in ("fine-tuned", "frozen"):  # of a size for one core
-    training = replace(SETTINGS[name].training, batch_size=32)
-    SETTINGS[f"{name}-small"] = replace(
-        SETTINGS[name], most_records=1500, most_tested=3000, clients=5, training=training
-    )

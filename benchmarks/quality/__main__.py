@@ -12,7 +12,7 @@ from benchmarks.quality.rivals import RIVALS
 from benchmarks.quality.trials import YARDSTICKS, Trial
 
 TUNING_SEED = 100
-SCENARIOS = ["digits/poisoned-client", "digits/poisoned-records", "digits/class"]
+SCENARIOS = ["digits/poisoned-client"]
 
 
 def main() -> None:

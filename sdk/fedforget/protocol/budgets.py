@@ -1,6 +1,6 @@
 """How much compute methods plan for. A worker keeps to this, and the preflight quotes it.
 
-The figures were chosen on the tuning seeds of the well-trained benchmarks (docs/benchmarks.md).
+docs/benchmarks.md says where these figures have been tried.
 """
 
 USUAL_EPOCHS = 40

@@ -15,7 +15,7 @@ from fedforget.ml.models.network import TRAINING_PASSES, Network
 from fedforget.ml.models.weights import Weights
 from fedforget.protocol.budgets import planned_share
 
-# Chosen on the tuning seeds of the well-trained benchmarks (docs/benchmarks.md).
+# docs/methods.md says what these amount to, and docs/benchmarks.md where they have been tried.
 MUON_RATE = 0.1
 ADAM_RATE, ADAM_SPEED_UP = 1e-3, 2  # for an SGD recipe; or times the rate of an Adam one
 BATCH_SCALE = 0.6  # times the square root of the records that the plan reads
