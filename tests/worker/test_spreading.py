@@ -20,6 +20,10 @@ def test_a_long_exchange_is_shared_evenly_and_an_order_of_unknown_length_stays()
     assert deal([3, 1, 0, 2, 2], 2, COSTS) == [0, 0, 0, 1, 1]
 
 
+def test_orders_are_swapped_where_taking_the_longest_first_leaves_a_gap():
+    assert deal([3, 3, 2, 2, 2], 2, COSTS) == [1, 1, 0, 0, 0]
+
+
 @pytest.mark.parametrize(("seconds", "workers"), [(0.01, 1), (0.1, 8), (1, 8)])
 def test_an_exchange_goes_only_to_as_many_workers_as_make_it_quicker(seconds, workers):
     assert len(set(deal([seconds] * 8, 8, COSTS))) == workers

@@ -78,7 +78,9 @@ class HostedSites:
         self._looked_at = self._invited_at = self._late_at = -math.inf
         self._most_helpers = self._helpers_wanted()
         self._invite(self._most_helpers)  # they then load the data while this worker does
+        began = time.monotonic()
         self.sites = {name: self._load(name, each.blob) for name, each in self._datasets.items()}
+        self._seconds_to_load = time.monotonic() - began
         dispatcher.before_sending = self._deal
 
     def _load(self, name: str, blob: Blob) -> HostedSite:
@@ -151,9 +153,12 @@ class HostedSites:
         for each in exchange:
             each.passes = self._passes_of(each)
         self._ask_again_if_long(exchange)
-        if not (ready := [name for name, is_ready in self._helpers.items() if is_ready]):
+        if not self._helpers:
             return
         seconds = [each.passes * self._speed(each.order) for each in exchange]
+        # A share that takes longer than the loading is worth giving to one that is still at it.
+        is_long = sum(seconds) / (len(self._helpers) + 1) > self._seconds_to_load
+        ready = [name for name, is_ready in self._helpers.items() if is_ready or is_long]
         dealt = shares.deal(seconds, len(ready) + 1, self._costs)
         if not any(dealt):
             return
