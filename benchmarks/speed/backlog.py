@@ -17,10 +17,10 @@ from benchmarks.speed.bench import (
     Row,
     medians,
     memory_growth,
+    nudged,
     register,
     seconds,
     shown,
-    updates_of,
 )
 from fedforget.client.model import Model
 from fedforget.ml import simulation
@@ -158,8 +158,9 @@ def purge_memory(bench: Bench) -> Iterator[Row]:
     shape, many = (3, 32, 32), 50_000
     with Stack() as stack, bench.server(stack) as server:
         model, weights = register(server, "mlp", shape)
-        model.record_round(1, updates_of(weights, 2))
-        for name, size in {"site-0": many, "site-1": 100}.items():
+        sizes = {"site-0": many, "site-1": 100}
+        model.record_round(1, {name: (nudged(weights), size) for name, size in sizes.items()})
+        for name, size in sizes.items():
             stored = torch.randn(size, *shape), torch.arange(size) % CLASSES
             model.upload_dataset(name, *stored, [f"r-{row}" for row in range(size)])
         request = server.finish(model, client="site-0", ids=["r-7"], method="retrain")

@@ -16,6 +16,7 @@ from benchmarks import sources
 from benchmarks.federations import cached
 from benchmarks.settings import LARGE
 from benchmarks.speed.bench import Bench, Row, seconds, shown
+from benchmarks.speed.writers import processor_seconds
 from fedforget.agent import SiteAgent
 from fedforget.client.model import Model
 from fedforget.ml import simulation
@@ -106,6 +107,7 @@ class OwnProcessors:
 
     def __init__(self, agents: list[SiteAgent]) -> None:
         self.is_on = False
+        self.slept: list[float] = []  # for each order
         for agent in agents:
             agent._site.carry_out = partial(self._carry_out, agent._site.carry_out, {})
 
@@ -114,6 +116,7 @@ class OwnProcessors:
     ) -> Reply:
         key = order, *(crc32_of(max(each.values(), key=torch.numel)) for each in inputs.values())
         if self.is_on and key in known:
+            self.slept.append(known[key][1])
             time.sleep(known[key][1])
         else:
             began = time.thread_time()
@@ -129,7 +132,8 @@ def far_agents(bench: Bench) -> Iterator[Row]:
         bench.server(stack, threads=1) as server,
         far_from(server.url, ROUND_TRIP) as far,
     ):
-        server.start_worker()
+        parts = {"API": server.process, "worker": server.start_worker()}
+        parts |= {"Postgres": stack.postgres, "MinIO": stack.minio}
         hosted, remote = (trained.record(server, hosted=each) for each in (True, False))
         agents = [trained.agent(server, remote, name, far) for name in trained.sites]
         processors = OwnProcessors(agents)
@@ -138,13 +142,22 @@ def far_agents(bench: Bench) -> Iterator[Row]:
         with running(agents):
             sharing = seconds(partial(erase, remote))
             processors.is_on = True
+            used = {name: processor_seconds(part.child.pid) for name, part in parts.items()}
             apart = seconds(partial(erase, remote))
+            used = {name: processor_seconds(parts[name].child.pid) - s for name, s in used.items()}
         here = (before + seconds(partial(erase, hosted))) / 2
     work = f"`auto` and its audit, with {AGENTS} agents at a round trip of {shown(ROUND_TRIP)}"
     against = f"Hosted: {shown(here)}"
     yield Row(f"{work}, all in one process", shown(sharing), against, sharing / here, at_most=3)
     work = "The same, as if each site had a processor of its own"
     yield Row(work, shown(apart), against, apart / here, at_most=3)
+    orders, at_sites = len(processors.slept), sum(processors.slept)
+    yield Row(
+        f"Processor time for each of its {orders} orders",
+        ", ".join(f"{name} {shown(total / orders)}" for name, total in used.items()),
+        f"At the site: {shown(at_sites / orders)}",
+        sum(used.values()) / at_sites,
+    )
 
 
 def hung_agent(bench: Bench) -> Iterator[Row]:

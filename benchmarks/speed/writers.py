@@ -17,10 +17,10 @@ from tests.support.stack import Stack
 MODELS, CLIENTS, SECONDS = 8, 10, 10
 
 
-def processor_seconds() -> float:
-    """Of this process and all that it started: the service, its stack and its callers."""
+def processor_seconds(root: int = 0) -> float:
+    """Of a process and all that it started. By default: the service, its stack and its callers."""
     ticks = 0
-    for pid in processes_of(os.getpid()):
+    for pid in processes_of(root or os.getpid()):
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
             fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
             ticks += sum(map(int, fields[11:15]))  # its own, and its ended children's
