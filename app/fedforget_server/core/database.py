@@ -104,8 +104,9 @@ class Database:
         self.is_sqlite = parsed.get_backend_name() == "sqlite"
         self.engine = create_engine(
             parsed,
-            pool_size=10,
-            max_overflow=40,
+            pool_size=25,  # any beyond these is opened for one use, which is dear for Postgres
+            max_overflow=25,
+            pool_use_lifo=True,  # so that a few stay warm
             pool_pre_ping=not self.is_sqlite,
             hide_parameters=True,
             # A writer has to see what was committed while it waited for a lock.
