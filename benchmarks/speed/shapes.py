@@ -28,9 +28,9 @@ def _records(count: int, classes: int, seed: int) -> Records:
     )
 
 
-def _federation(server: Server, clients: int, classes: int = 10) -> Model:
+def _federation(server: Server, clients: int, count: int, classes: int = 10) -> Model:
     model, weights = register(server, "mlp", (FEATURES,), classes, training=TRAINING)
-    model.record_round(0, {f"site-{i}": (nudged(weights), 100) for i in range(clients)})
+    model.record_round(0, {f"site-{i}": (nudged(weights), count) for i in range(clients)})
     holdout = _records(max(2000, 10 * classes), classes, 0)
     model.upload_holdout(holdout.inputs, holdout.labels)
     return model
@@ -66,18 +66,18 @@ def many_parameters(server: Server, millions: int) -> float:
 
 
 def many_classes(server: Server, classes: int) -> float:
-    model = _host(_federation(server, 3, classes), 3, 10 * classes, classes)
+    model = _host(_federation(server, 3, 10 * classes, classes), 3, 10 * classes, classes)
     return _job(model, classes=[1], parameters={"rounds": 20})
 
 
 def many_ids(server: Server, ids: int) -> float:
-    model = _host(_federation(server, 2), 2, ids + 1000)
+    model = _host(_federation(server, 2, ids + 1000), 2, ids + 1000)
     return _job(model, client="site-0", ids=range(ids), parameters={"rounds": 20})
 
 
 def many_agents(server: Server, agents: int) -> float:
     """They are threads of this process, so they share one core."""
-    model, stop = _federation(server, agents), threading.Event()
+    model, stop = _federation(server, agents, 100), threading.Event()
     with contextlib.ExitStack() as running:
         for number in range(agents):
             site = {"role": "site", "models": [model.name], "client": f"site-{number}"}
