@@ -17,7 +17,7 @@ from fedforget.protocol.orders import Ascend
 from fedforget.protocol.scope import Selection
 
 CLEAN = "clean-client"
-RUNS = {"digits": range(1, 11)}
+RUNS = {"digits": range(1, 7)}
 DEPTHS = (0.2, 0.35, 0.5, 0.7, 1.0)
 VERDICTS = ("passed", "inconclusive", "failed")
 

@@ -23,6 +23,7 @@ from benchmarks.speed import (
     writers,
 )
 from benchmarks.speed.bench import Bench
+from benchmarks.speed.rows import HEADER
 
 PARTS = {
     "conda": [unlearning.conda, unlearning.conda_scaling],
@@ -42,7 +43,6 @@ PARTS = {
     "shapes": [shapes.shapes, transfers.pollers_during_an_upload, shapes.workers],
 }
 OTHER_PAGES = {"lists": "console.md", "backlog": "batches.md"}
-HEADER = ["Work", "fedforget", "Against", "Ratio", "Target"]
 
 
 def main() -> None:

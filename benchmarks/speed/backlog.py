@@ -11,17 +11,8 @@ from typing import Any
 import torch
 from sqlalchemy import event
 
-from benchmarks.speed.bench import (
-    MB,
-    Bench,
-    Row,
-    medians,
-    memory_growth,
-    nudged,
-    register,
-    seconds,
-    shown,
-)
+from benchmarks.speed.bench import MB, Bench, memory_growth, nudged, register
+from benchmarks.speed.rows import Row, medians, seconds, shown
 from fedforget.client.model import Model
 from fedforget.ml import simulation
 from fedforget.ml.models.network import Network

@@ -10,15 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from benchmarks.speed.bench import (
-    MB,
-    Bench,
-    Row,
-    memory_growth,
-    register,
-    seconds,
-    shown,
-)
+from benchmarks.speed.bench import MB, Bench, memory_growth, register
+from benchmarks.speed.rows import Row, seconds, shown
 from tests.support.processes import Server, processes_of
 
 REPEATS, STALLED, STALL_SECONDS = 3, 300, 3

@@ -8,7 +8,8 @@ from functools import partial
 
 from sqlalchemy import insert
 
-from benchmarks.speed.bench import MB, Bench, Row, medians, memory_growth, seconds, shown
+from benchmarks.speed.bench import MB, Bench, memory_growth
+from benchmarks.speed.rows import Row, medians, seconds, shown
 from benchmarks.speed.unlearning import recorded
 from fedforget.evidence import chain
 from fedforget_server import log

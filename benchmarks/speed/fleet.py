@@ -15,7 +15,8 @@ import torch
 from benchmarks import sources
 from benchmarks.federations import cached
 from benchmarks.settings import LARGE
-from benchmarks.speed.bench import Bench, Row, seconds, shown
+from benchmarks.speed.bench import Bench
+from benchmarks.speed.rows import Row, seconds, shown
 from benchmarks.speed.writers import processor_seconds
 from fedforget.agent import SiteAgent
 from fedforget.client.model import Model

@@ -7,7 +7,8 @@ from functools import partial
 import httpx
 from sqlalchemy import insert, select
 
-from benchmarks.speed.bench import Bench, Row, medians, shown
+from benchmarks.speed.bench import Bench
+from benchmarks.speed.rows import Row, medians, shown
 from benchmarks.speed.unlearning import recorded
 from fedforget_server import log
 from fedforget_server.core.database import new_id, now

@@ -8,8 +8,9 @@ from itertools import islice
 
 import torch
 
-from benchmarks.speed.bench import CIFAR, FASHION, Bench, Row, register, seconds, shown
+from benchmarks.speed.bench import Bench, register
 from benchmarks.speed.loops import TRAINING
+from benchmarks.speed.rows import CIFAR, FASHION, Row, seconds, shown
 from fedforget.ml import simulation
 from fedforget.ml.models.network import Network
 from fedforget.ml.models.records import Records

@@ -8,7 +8,8 @@ from functools import partial
 
 import torch
 
-from benchmarks.speed.bench import FASHION, Bench, Row, nudged, register, seconds, shown
+from benchmarks.speed.bench import Bench, nudged, register
+from benchmarks.speed.rows import FASHION, Row, seconds, shown
 from benchmarks.speed.unlearning import forget_and_download, recorded
 from fedforget.agent import SiteAgent
 from fedforget.client.model import Model

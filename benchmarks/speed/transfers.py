@@ -17,7 +17,8 @@ import httpx
 import numpy as np
 from safetensors.numpy import save_file
 
-from benchmarks.speed.bench import MB, Bench, Row, medians, memory_growth, seconds, shown
+from benchmarks.speed.bench import MB, Bench, memory_growth
+from benchmarks.speed.rows import Row, medians, seconds, shown
 from benchmarks.speed.unlearning import recorded
 from tests.support.processes import Process, Server, free_port, wait_until
 from tests.support.stack import Stack

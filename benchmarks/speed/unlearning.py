@@ -13,19 +13,8 @@ import torch
 from benchmarks.federations import Case
 from benchmarks.fedosd import fedosd
 from benchmarks.quality.measures import Measures
-from benchmarks.speed.bench import (
-    CIFAR,
-    FASHION,
-    MB,
-    Bench,
-    Row,
-    medians,
-    memory_growth,
-    register,
-    seconds,
-    shown,
-    updates_of,
-)
+from benchmarks.speed.bench import MB, Bench, memory_growth, register, updates_of
+from benchmarks.speed.rows import CIFAR, FASHION, Row, medians, seconds, shown
 from fedforget.client.model import Model
 from fedforget.ml import architectures
 from fedforget.ml.federation.context import Meter

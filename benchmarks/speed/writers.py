@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import fedforget
-from benchmarks.speed.bench import Bench, Row, register, updates_of
+from benchmarks.speed.bench import Bench, register, updates_of
+from benchmarks.speed.rows import Row
 from tests.support.processes import TOKEN, Server, processes_of
 from tests.support.stack import Stack
 

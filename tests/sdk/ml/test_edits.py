@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from fedforget.ml.audit.run import audit
+from fedforget.ml.audit.run import audit, relapse_rates
+from fedforget.ml.federation.rounds import RecordedRound
 from fedforget.ml.federation.sites.ascent import is_spared
 from fedforget.ml.methods import conda, fedcare
 from fedforget.ml.models.weights import between
@@ -11,7 +12,7 @@ from fedforget.ml.unlearning import Unlearning, method_for
 from fedforget.protocol.parameters import CondaParameters, FedcareParameters
 from fedforget.protocol.scope import Scope
 from fedforget.protocol.spec import Privacy
-from tests.support.federation import trained
+from tests.support.federation import TRAINING, trained
 from tests.support.jobs import job_for
 
 OSLO = Scope(clients=frozenset(["oslo"]))
@@ -86,3 +87,19 @@ def test_no_edit_passes_while_its_backdoor_works(federation):
 
     assert len(half_done) > 4
     assert "passed" not in verdicts
+
+
+def test_fedcare_does_not_give_up_the_removal_to_keep_accuracy(federation, monkeypatch):
+    monkeypatch.setattr(fedcare, "RETAINED_BUDGET", -1)  # no depth is good enough
+    quick = FedcareParameters(generator_steps=2, recovery_rounds=1)
+
+    outcome = fedcare.fedcare(job_for(federation, OSLO), quick)
+
+    assert federation.backdoor_success(outcome.weights) < 0.1
+
+
+@pytest.mark.parametrize(("last", "shares"), [(None, [1, 1]), (0.02, [1, 1]), (0.001, [0.5, 0.15])])
+def test_the_search_for_a_relapse_cools_down_if_training_did(federation, last, shares):
+    together = job_for(federation, OSLO).federation
+    together.recorded = [*together.recorded, RecordedRound(["graz"], last)]
+    assert relapse_rates(together) == pytest.approx([TRAINING.lr * share for share in shares])

@@ -1,6 +1,7 @@
 """One audit, from the models that it trains to its findings."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from fedforget.ml.audit import assumptions, canaries, rules, verdict
 from fedforget.ml.audit.evidence import Evidence
@@ -9,7 +10,7 @@ from fedforget.ml.audit.reference import train_reference
 from fedforget.ml.federation.context import JobContext
 from fedforget.ml.federation.ledger import Ledger
 from fedforget.ml.federation.replies import DivergedError
-from fedforget.ml.federation.rounds import QuorumError
+from fedforget.ml.federation.rounds import Federation, QuorumError
 from fedforget.ml.models.devices import derive_seed
 from fedforget.ml.models.records import Records
 from fedforget.ml.models.weights import Weights
@@ -19,7 +20,8 @@ from fedforget.protocol.orders import FEWEST_SCORED
 from fedforget.protocol.parameters import TOLERANCE
 from fedforget.protocol.provenance import exposure
 
-RELAPSE_ROUNDS = 2
+# Shares of the registered rate. Where training cooled down, a backdoor comes back only as it cools.
+RELAPSE_RATES, COOLING_RELAPSE_RATES = (1.0, 1.0), (0.5, 0.15)
 LEAST_HOLDOUT, MOST_HOLDOUT, HOLDOUT_PER_CLASS = 500, 7000, 100
 MOST_LOGITS = 20_000_000  # for each model: calibration holds a few tables of this size
 
@@ -151,10 +153,19 @@ def _reference_and_relapse(
     if reference is None or exact or federation.privacy:
         return {"reference": reference} if reference else {}
     try:
-        for done in range(RELAPSE_ROUNDS):
-            job.report("auditing: training on", done / RELAPSE_ROUNDS)
+        for done, rate in enumerate(rates := relapse_rates(federation)):
+            job.report("auditing: training on", done / len(rates))
             seed = derive_seed(derive_seed(job.seed, "audit"), done)
-            result = federation.train_round(result, federation.late_round(done), seed)
+            like = replace(federation.late_round(done), lr=rate)
+            result = federation.train_round(result, like, seed)
     except (QuorumError, DivergedError):  # which shows nothing, and must not be read as clean
         return {"reference": reference}
     return {"reference": reference, "relapsed": result}
+
+
+def relapse_rates(federation: Federation) -> list[float]:
+    registered = federation.network.spec.training.lr
+    has_cooled = (federation.schedule[-1].lr or registered) < registered / 2
+    return [
+        registered * share for share in (COOLING_RELAPSE_RATES if has_cooled else RELAPSE_RATES)
+    ]

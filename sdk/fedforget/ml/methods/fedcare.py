@@ -1,6 +1,6 @@
 """FedCARE: ascent where the data is, then a recovery that resists relearning."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -23,6 +23,7 @@ from fedforget.protocol.parameters import FedcareParameters
 from fedforget.protocol.scope import Selection
 
 DEPTHS = (1.0, 0.75, 0.5, 0.3, 0.15)  # shares of the ascent to keep, tried deepest first
+CHOSEN_DEPTHS = (1.0, 0.75)  # with any less, a backdoor stays
 RETAINED_BUDGET = 0.0075
 RECORDS_CHECKED = 3000
 BLANK_OUTPUT_GAP = 30.0  # so far down that later training sends it no gradient
@@ -76,7 +77,8 @@ def fedcare(job: JobContext, parameters: FedcareParameters) -> Unlearned:
         job.report("ascending", 0)
         inputs = {"model": ascended, **generator, **(outsider if forget.everything else {})}
         ascended = _ascend(job, parameters, norm, client, forget, inputs, steps)
-    weights = _deepest_that_recovers(job, parameters, ascended, steps)
+    depths = CHOSEN_DEPTHS if chooses else DEPTHS
+    weights = _deepest_that_recovers(job, parameters, ascended, depths, steps)
     return Unlearned(weights, steps, caveat=CHOSEN if chooses else None, spared_a_share=chooses)
 
 
@@ -177,12 +179,16 @@ def _ascend(
 
 
 def _deepest_that_recovers(
-    job: JobContext, parameters: FedcareParameters, ascended: Weights, steps: Steps
+    job: JobContext,
+    parameters: FedcareParameters,
+    ascended: Weights,
+    depths: Sequence[float],
+    steps: Steps,
 ) -> Weights:
     """Ascent that went too far cannot be recovered from, so step back until it can."""
     federation, names = job.federation, job.network.parameter_names
     start, end = flatten(job.original, names), flatten(ascended, names)
-    depths = DEPTHS if parameters.steps is None else DEPTHS[:1]
+    depths = depths if parameters.steps is None else depths[:1]
 
     def accuracy(weights: Weights) -> float:
         scores = federation.over_all(
