@@ -141,7 +141,7 @@ def _time_to_result(model: Model) -> float:
 
 def fedcare_cost(bench: Bench) -> Iterator[Row]:
     case = Case("fashion-mnist", 1, bench.data_dir, bench.cache_dir)
-    for scenario in ("poisoned-records", "class", "poisoned-client"):
+    for scenario in ("poisoned-records", "class"):
         scope, measures = case.scope(scenario), Measures(case, scenario)
         job, round_flops = case.job(scope)[0], case.retraining_flops(scope) / case.setting.rounds
         generator = fedcare(job, FedcareParameters()).steps[0]["cost"]  # reused from now on
