@@ -35,6 +35,7 @@ from fedforget.site_log import SiteLog, default_path
 
 logger = logging.getLogger(__name__)
 
+LIST_CHANGES = 10  # a request or a job may change the exclusions while they are being read
 LONG_POLL = 5.0
 HEARTBEAT = 5.0
 PAUSE_WHEN_UNREACHABLE = 2.0
@@ -98,6 +99,15 @@ class SiteAgent:
 
         The service notes that the site has the current exclusion list.
         """
+        for _ in range(LIST_CHANGES):
+            try:
+                return self._acknowledge_the_list()
+            except ServiceError as error:
+                if error.code != "exclusions-changed":
+                    raise
+        return self._acknowledge_the_list()
+
+    def _acknowledge_the_list(self) -> list[int]:
         enrolment = self._enrolment()
         retained = (~self._site.selected(enrolment.exclusions)).nonzero().flatten().tolist()
         acknowledgement = {

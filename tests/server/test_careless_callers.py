@@ -6,6 +6,7 @@ import select
 import signal
 import socket
 import time
+from functools import partial
 from http.client import HTTPResponse
 from pathlib import Path
 
@@ -123,9 +124,9 @@ def test_stalled_uploads_use_up_only_their_own_tokens_share(server, tiny):
         assert server.http_as(token).get("/models").status_code == 200
         assert [answer_on(each) for each in answered(stalled)] == [(429, "too-many-at-once")] * 10
         assert len(list(Path(f"/proc/{server.process.child.pid}/task").iterdir())) < 200
-    body = tiny.body()
-    upload = server.http_as(token).post(f"/models/{tiny.name}/checkpoints", content=body)
-    assert upload.status_code == 201
+    upload = partial(server.http_as(token).post, f"/models/{tiny.name}/checkpoints")
+    # The server needs a moment to notice that the connections have closed.
+    wait_until(lambda: upload(content=tiny.body()).status_code == 201, 20)
     wait_until(lambda: not uploads_under_way(server))
 
 

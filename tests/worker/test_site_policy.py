@@ -112,3 +112,20 @@ def test_a_small_site_sends_only_ordinary_rounds_and_is_named(server, federation
     assert request.report()["sites"]["under_the_floor"] == [
         c.pseudonym for c in model.clients() if c.name == "graz"
     ]
+
+
+def test_a_request_that_comes_while_a_site_reads_its_exclusions_is_among_them(remote, federation):
+    model, agents = remote({"graz": federation.clients["graz"]})
+    agent, late = agents["graz"], [[4]]
+    read = agent._enrolment
+
+    def read_then_file():
+        enrolment = read()
+        if late:
+            model.forget(classes=late.pop())
+        return enrolment
+
+    agent._enrolment = read_then_file
+
+    labels = federation.clients["graz"].labels
+    assert agent.retained_indices() == (labels != 4).nonzero().flatten().tolist()
