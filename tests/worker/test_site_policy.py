@@ -115,7 +115,7 @@ def test_a_small_site_sends_only_ordinary_rounds_and_is_named(server, federation
 
 
 def test_a_request_that_comes_while_a_site_reads_its_exclusions_is_among_them(remote, federation):
-    model, agents = remote({"graz": federation.clients["graz"]})
+    model, agents = remote()
     agent, late = agents["graz"], [[4]]
     read = agent._enrolment
 
